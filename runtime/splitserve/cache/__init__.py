@@ -1,0 +1,1 @@
+"""Accounts for KV pages: who holds them, and which prefixes they spell."""

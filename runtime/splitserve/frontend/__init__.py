@@ -1,0 +1,1 @@
+"""Everything that is text: templates, tokens, stop strings."""

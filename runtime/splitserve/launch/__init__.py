@@ -1,0 +1,1 @@
+"""Assembles servers, routers and the offline engine from their parts."""

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, identifies it and fills a model from it."""

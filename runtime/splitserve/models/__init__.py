@@ -1,0 +1,1 @@
+"""Model families: packed tokens in, hidden states out."""

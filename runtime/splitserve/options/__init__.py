@@ -1,0 +1,34 @@
+"""Launch options: one frozen dataclass per part, read from flags, keyword arguments or a resource's `options`."""
+
+from splitserve.options.groups import (
+    ClusterOptions,
+    FrontendOptions,
+    HandoffOptions,
+    HttpOptions,
+    LogOptions,
+    ModelOptions,
+    Role,
+    RunnerOptions,
+    SchedulerOptions,
+    ServeOptions,
+)
+from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
+
+__all__ = [
+    "ClusterOptions",
+    "FrontendOptions",
+    "HandoffOptions",
+    "HttpOptions",
+    "LogOptions",
+    "ModelOptions",
+    "Role",
+    "RunnerOptions",
+    "SchedulerOptions",
+    "ServeOptions",
+    "add_flags",
+    "flatten",
+    "from_mapping",
+    "from_namespace",
+    "option",
+    "to_argv",
+]

@@ -1,0 +1,127 @@
+"""The options of `splitserve serve`, grouped by the part that reads them."""
+
+from dataclasses import MISSING, dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from splitserve.errors import OptionError
+from splitserve.options.parsing import option
+
+Count = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(gt=0)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
+Role = Literal["unified", "prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model_path: str = option(MISSING, "A folder, or a repository on the Hugging Face hub.", aliases=("model",))
+    tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    revision: str | None = option(None, "The hub branch, tag or commit.")
+    download_dir: str | None = option(None, "Where hub files are kept, instead of the Hugging Face cache.")
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "`dummy` makes up seeded weights from config.json alone."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto", "The type of weights, activations and KV. `auto` takes the checkpoint's."
+    )
+    context_length: Count | None = option(None, "The most tokens in a prompt plus its answer, if below the model's.")
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    device: str = option("auto", "A torch device type, such as `cuda` or `cpu`. `auto` takes a GPU if there is one.")
+    base_gpu_id: Index = option(0, "The index of the GPU to use.")
+    mem_fraction_static: Fraction | None = option(
+        None, "The share of the available memory for weights plus KV. Default: see docs/engine.md."
+    )
+    max_total_tokens: Count | None = option(None, "A cap on the tokens in the KV pool.")
+    page_size: Count = option(16, "Tokens in a KV page, a power of two. Prefix hits come in whole pages.")
+    disable_cuda_graph: bool = option(False, "Launch each kernel from Python instead of replaying CUDA graphs.")
+    cuda_graph_max_bs: Count | None = option(None, "The largest decode batch that gets a CUDA graph.")
+    cuda_graph_bs: tuple[Count, ...] | None = option(None, "The exact decode batch sizes that get CUDA graphs.")
+
+    def __post_init__(self) -> None:
+        if self.page_size & (self.page_size - 1):
+            raise OptionError(f"--page-size: {self.page_size} is not a power of two")
+
+
+@dataclass(frozen=True)
+class SchedulerOptions:
+    max_running_requests: Count = option(256, "The most requests that hold device state at once.")
+    chunked_prefill_size: int = option(
+        8192, "The token budget of one step; longer prompts take several. -1 raises it to the context length."
+    )
+    disable_radix_cache: bool = option(False, "Do not reuse the KV of earlier requests' prefixes.")
+    disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")
+    decode_log_interval: Count = option(40, "Steps between status lines, which come at most once a second.")
+
+    def __post_init__(self) -> None:
+        if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
+            raise OptionError(f"--chunked-prefill-size: {self.chunked_prefill_size} must be positive, or -1")
+
+
+@dataclass(frozen=True)
+class HandoffOptions:
+    disaggregation_mode: Literal["null", "prefill", "decode"] = option(
+        "null", "The role that this worker prefers. `null` is a unified worker."
+    )
+    disaggregation_bootstrap_port: Port = option(8998, "Where a prefill worker offers KV. 0 takes any free port.")
+    disaggregation_timeout: Seconds = option(
+        30.0, "Seconds that either side of a handoff waits for a peer that is absent or silent."
+    )
+
+    @property
+    def role(self) -> Role:
+        return "unified" if self.disaggregation_mode == "null" else self.disaggregation_mode
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    cluster_secret_file: str | None = option(
+        None, "A file with the secret that routers and workers of one service prove to each other."
+    )
+    allow_unauthenticated_peers: bool = option(
+        False, "With no secret, open the engine and bootstrap ports on --host anyway, not only on loopback."
+    )
+    engine_port: Port = option(0, "Where routers reach this worker's engine. 0 takes any free port.")
+    replica_slot: Index = option(0, "This worker's place among those of its role; it sets the DP rank.")
+
+
+@dataclass(frozen=True)
+class FrontendOptions:
+    """What a router must know to answer as the worker itself would. Routers fetch these from workers."""
+
+    served_model_name: str | None = option(None, "The model's name in the API. Default: the model path.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: take and return token ids alone.")
+    chat_template: str | None = option(None, "A Jinja file to use instead of the model's chat template.")
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: Port = option(30000, "The HTTP port.")
+    api_key: str | None = option(None, "The bearer key that clients must send.", secret=True)
+    api_key_file: str | None = option(None, "A file with that key, which keeps it out of the process list.")
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least level that is logged.")
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    """All options of one worker. Only the code that assembles a process sees this whole."""
+
+    model: ModelOptions
+    runner: RunnerOptions
+    scheduler: SchedulerOptions
+    handoff: HandoffOptions
+    cluster: ClusterOptions
+    frontend: FrontendOptions
+    http: HttpOptions
+    log: LogOptions

@@ -1,0 +1,1 @@
+"""What Splitserve's processes say to each other, and how they prove that they belong together."""

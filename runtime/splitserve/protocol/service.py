@@ -1,0 +1,27 @@
+"""What a router learns about its service: from pods and a ConfigMap in a cluster, or from a file under `up`."""
+
+import msgspec
+
+SERVICE_STATE_VERSION = 1
+SERVICE_STATE_KEY = "service.json"  # in the ConfigMap named after the service
+
+SERVICE_LABEL = "splitserve.dev/service"
+ROLE_LABEL = "splitserve.dev/role"  # prefill, decode or router
+REVISION_LABEL = "splitserve.dev/revision"
+DP_RANK_LABEL = "splitserve.dev/dp-rank"
+HTTP_PORT_NAME = "http"  # of the worker's container
+
+
+class WorkerAddress(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Only where a worker is. Its role, rank and model come from its engines, over the authenticated link."""
+
+    url: str
+    terminating: bool = False  # it finishes what it has, and gets nothing new
+
+
+class ServiceState(msgspec.Struct, frozen=True, kw_only=True):
+    """Stored as JSON. It only grows, and readers skip fields that they do not know."""
+
+    version: int = SERVICE_STATE_VERSION
+    served_model_name: str | None = None
+    workers: tuple[WorkerAddress, ...] = ()  # empty in a ConfigMap, since there the router watches the pods

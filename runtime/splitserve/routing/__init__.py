@@ -1,0 +1,1 @@
+"""Chooses engines for a request, and carries it on elsewhere when one fails."""

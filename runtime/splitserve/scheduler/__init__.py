@@ -1,0 +1,1 @@
+"""Decides what each step computes. Plain Python, with no device in sight."""

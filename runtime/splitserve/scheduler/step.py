@@ -1,0 +1,76 @@
+"""What the scheduler asks of a runner, and what it gets back.
+
+A running request holds one *row* of device state: its known tokens, how many of them have KV, its page tables and its
+sampling parameters. A step computes the KV of some more tokens of some rows. When that catches a row up with its known
+tokens, the device samples the next token and appends it to the row by itself. So the scheduler can plan the following
+step before it has seen that token.
+
+Steps run in the order of submission. A row may therefore be set up anew while steps of its last holder are in flight.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from splitserve.cache.groups import CacheGroup
+from splitserve.protocol.messages import Sampling
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The limits that a runner was sized for. No plan may exceed them."""
+
+    num_rows: int
+    max_step_tokens: int
+    context_length: int  # the most tokens in a row, the sampled ones included
+    page_size: int
+    groups: tuple[CacheGroup, ...]
+
+
+class RowSetup(NamedTuple):
+    """Gives a row to a request. Its page tables start empty: `PageGrant`s fill them, cached pages included."""
+
+    row: int
+    token_ids: Sequence[int]
+    num_computed_tokens: int  # fewer than `len(token_ids)`
+    sampling: Sampling
+
+
+class PageGrant(NamedTuple):
+    """Writes `page_ids` into a row's page table, from `first_index` on."""
+
+    group: int
+    row: int
+    first_index: int
+    page_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """One forward pass, after its setups and grants. The last three fields have one item per entry."""
+
+    setups: Sequence[RowSetup]
+    grants: Sequence[PageGrant]
+    rows: Sequence[int]  # not empty, in any order
+    num_new_tokens: Sequence[int]
+    max_lengths: Sequence[int]  # at least the row's computed tokens after this step; the device has the exact count
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    # Per entry, the tokens that the step appended to the row. Meaningless for a row that has not caught up.
+    token_ids: Sequence[Sequence[int]]
+    used_graph: bool = False
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step. Once this returns, the step touches no page any more and its KV can be read."""
+
+
+class Runner(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        """Queue a step behind the earlier ones. On a GPU, this does not wait for the device."""

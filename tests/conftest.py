@@ -1,0 +1,19 @@
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer Llama in float32, with a tokenizer and a chat template."""
+    from tiny_models import write_tiny_model
+
+    return write_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a real chat model. Mark its tests with `hub`."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
