@@ -103,9 +103,17 @@ class FrontendOptions:
 @dataclass(frozen=True)
 class HttpOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
-    port: Port = option(30000, "The HTTP port.")
+    port: Port = option(30000, "The HTTP port. 0 takes any free port.")
     api_key: str | None = option(None, "The bearer key that clients must send.", secret=True)
     api_key_file: str | None = option(None, "A file with that key, which keeps it out of the process list.")
+    admin_api_key: str | None = option(None, "The bearer key for control routes, instead of the API key.", secret=True)
+    admin_api_key_file: str | None = option(None, "A file with that key.")
+    drain_timeout: Seconds = option(600.0, "Seconds that open requests get to finish after SIGTERM.")
+
+
+@dataclass(frozen=True)
+class HealthOptions:
+    watchdog_timeout: Seconds = option(300.0, "/health fails once the engine has spent this many seconds on one step.")
 
 
 @dataclass(frozen=True)
@@ -123,5 +131,21 @@ class ServeOptions:
     handoff: HandoffOptions
     cluster: ClusterOptions
     frontend: FrontendOptions
+    http: HttpOptions
+    health: HealthOptions
+    log: LogOptions
+
+
+@dataclass(frozen=True)
+class RoutingOptions:
+    cluster_secret_file: str | None = option(None, "A file with the secret that the workers have.")
+    worker_wait_timeout: Seconds = option(120.0, "Seconds that a request waits while no worker can take it.")
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    """The options of `splitserve router`, apart from where its workers are."""
+
+    routing: RoutingOptions
     http: HttpOptions
     log: LogOptions
