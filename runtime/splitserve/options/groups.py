@@ -13,6 +13,7 @@ Index = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
+AttentionBackend = Literal["triton", "cudnn", "torch_native"]
 Role = Literal["unified", "prefill", "decode"]
 
 
@@ -36,10 +37,15 @@ class RunnerOptions:
     device: str = option("auto", "A torch device type, such as `cuda` or `cpu`. `auto` takes a GPU if there is one.")
     base_gpu_id: Index = option(0, "The index of the GPU to use.")
     mem_fraction_static: Fraction | None = option(
-        None, "The share of the available memory for weights plus KV. Default: see docs/engine.md."
+        None, "The share of the device's memory, or of the container's limit, for weights plus KV. Default: automatic."
     )
     max_total_tokens: Count | None = option(None, "A cap on the tokens in the KV pool.")
     page_size: Count = option(16, "Tokens in a KV page, a power of two. Prefix hits come in whole pages.")
+    attention_backend: AttentionBackend | None = option(
+        None, "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton."
+    )
+    prefill_attention_backend: AttentionBackend | None = option(None, "The same, for prefill alone.")
+    decode_attention_backend: Literal["triton", "torch_native"] | None = option(None, "The same, for decode alone.")
     disable_cuda_graph: bool = option(False, "Launch each kernel from Python instead of replaying CUDA graphs.")
     cuda_graph_max_bs: Count | None = option(None, "The largest decode batch that gets a CUDA graph.")
     cuda_graph_bs: tuple[Count, ...] | None = option(None, "The exact decode batch sizes that get CUDA graphs.")
@@ -52,6 +58,7 @@ class RunnerOptions:
 @dataclass(frozen=True)
 class SchedulerOptions:
     max_running_requests: Count = option(256, "The most requests that hold device state at once.")
+    max_queued_requests: Count = option(262144, "The most requests that wait in an engine. Further ones get a 503.")
     chunked_prefill_size: int = option(
         8192, "The token budget of one step; longer prompts take several. -1 raises it to the context length."
     )

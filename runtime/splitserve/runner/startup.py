@@ -1,13 +1,35 @@
 """Brings up a runner: loads the model, sizes the KV pool and warms up every kernel."""
 
+import dataclasses
+import logging
+import math
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from splitserve.errors import StartupError
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.loading.fingerprint import fingerprint
+from splitserve.models.decoder import Decoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.protocol.messages import ModelInfo
-from splitserve.scheduler.step import Runner
+from splitserve.runner import graphs, warm_up
+from splitserve.runner.device import select_device, select_kernels
+from splitserve.runner.forward import Forward
+from splitserve.runner.kv_pool import PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
+from splitserve.runner.memory import GIB, device_memory, pool_bytes
+from splitserve.runner.model_runner import ModelRunner
+from splitserve.runner.rows import DeviceRows
+from splitserve.scheduler.step import Capacity, Runner
 from splitserve.transfer.memory import PageMemory
+from splitserve_kernels.suite import Kernels
+
+logger = logging.getLogger(__name__)
+
+MIN_POOL_PAGES = 2
 
 
 @dataclass(frozen=True)
@@ -20,4 +42,112 @@ class StartedRunner:
 
 def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerOptions) -> StartedRunner:
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
-    raise NotImplementedError
+    device = select_device(options)
+    checkpoint = Checkpoint.fetch(model)
+    config = checkpoint.config
+    weight_bytes, free_bytes = checkpoint.weight_bytes(), device_memory(device).free_bytes
+    if weight_bytes > free_bytes:
+        raise StartupError(
+            f"the weights take {weight_bytes / GIB:.2f} GiB, and only {free_bytes / GIB:.2f} GiB are free on {device}"
+        )
+    try:
+        decoder, model_fingerprint = checkpoint.load(device)
+        kernels = select_kernels(options, device, config.dtype, decoder.shape.head_dim)
+        runner = RunnerBuilder(decoder, kernels, config.context_length, options, limits).build()
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
+        ) from None
+    layout = [PAGE_LAYOUT_VERSION, options.page_size, *(group.page_bytes for group in runner.capacity.groups)]
+    info = ModelInfo(
+        model_path=model.model_path,
+        model_type=config.transformers.model_type,
+        architectures=list(config.transformers.architectures or ()),
+        vocab_size=decoder.shape.vocab_size,
+        context_length=config.context_length,
+        eos_token_ids=config.eos_token_ids,
+        model_fingerprint=model_fingerprint,
+        kv_fingerprint=fingerprint([model_fingerprint, *map(str, layout)]),
+    )
+    return StartedRunner(runner, runner.forward.pool, info, checkpoint.tokenizer_files)
+
+
+class RunnerBuilder:
+    """Makes a runner for a loaded model."""
+
+    def __init__(
+        self, model: Decoder, kernels: Kernels, context_length: int, options: RunnerOptions, limits: SchedulerOptions
+    ) -> None:
+        self._model = model
+        self._kernels = kernels
+        self._options = options
+        self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
+        budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
+        self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
+
+    def build(self) -> ModelRunner:
+        start = time.monotonic()
+        runner = self._runner_with(self._num_pages())
+        warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
+        if sizes := self._graph_sizes():
+            runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
+        groups = runner.capacity.groups
+        logger.info(
+            "The KV pool holds %d tokens in %.2f GiB on %s. Warmed up in %.1f s, with %d CUDA graphs",
+            groups[0].num_pages * self._limits.page_size,
+            sum(group.num_pages * group.page_bytes for group in groups) / GIB,
+            self._device,
+            time.monotonic() - start,
+            len(runner.graphs),
+        )
+        return runner
+
+    def _runner_with(self, num_pages: int) -> ModelRunner:
+        limits = self._limits
+        pool = KvPool(self._model, num_pages, limits.page_size, self._dtype, self._device)
+        rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
+        forward = Forward(self._model, self._kernels, rows.columns, pool)
+        return ModelRunner(dataclasses.replace(limits, groups=pool.groups), rows, forward, graphs.StepGraphs())
+
+    def _num_pages(self) -> int:
+        options, limits = self._options, self._limits
+        step_bytes = self._step_bytes()
+        memory = device_memory(self._device)
+        weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        budget_bytes = pool_bytes(
+            memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
+        )
+        num_pages = budget_bytes // bytes_per_page(self._model, limits.page_size, self._dtype)
+        if num_pages < MIN_POOL_PAGES:
+            raise StartupError(
+                f"no memory is left for KV on {self._device}: of {memory.total_bytes / GIB:.2f} GiB, "
+                f"{memory.free_bytes / GIB:.2f} are free, the weights hold {weight_bytes / GIB:.2f} and a step needs "
+                f"{step_bytes / GIB:.2f}; raise --mem-fraction-static or the memory, or lower --chunked-prefill-size"
+            )
+        # A tiny model would otherwise get more pages than is worth the scheduler's bookkeeping.
+        max_tokens = options.max_total_tokens or limits.num_rows * limits.context_length
+        return min(num_pages, math.ceil(max_tokens / limits.page_size))
+
+    def _step_bytes(self) -> int:
+        """The memory that the largest step needs besides weights and KV: measured on a GPU, else estimated."""
+        if self._device.type != "cuda":
+            shape, limits = self._model.shape, self._limits
+            per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
+            return limits.max_step_tokens * per_token + limits.num_rows * shape.vocab_size * 8
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        resting_bytes = torch.cuda.memory_reserved()
+        warm_up.run_largest_step(self._runner_with(num_pages=1))
+        return torch.cuda.max_memory_reserved() - resting_bytes
+
+    def _graph_sizes(self) -> list[graphs.StepSize]:
+        options, limits = self._options, self._limits
+        if self._device.type != "cuda" or options.disable_cuda_graph or not self._kernels.graphs_decode:
+            return []
+        largest = min(limits.num_rows, limits.max_step_tokens, options.cuda_graph_max_bs or limits.num_rows)
+        batch_sizes = sorted(
+            {min(size, largest) for size in options.cuda_graph_bs or graphs.decode_batch_sizes(largest)}
+        )
+        num_layer_weights = sum(parameter.numel() for parameter in self._model.layers[0].parameters())
+        max_mixed_tokens = min(limits.max_step_tokens, int(graphs.LAUNCH_BOUND_WORK / num_layer_weights))
+        return graphs.graph_sizes(batch_sizes, max_mixed_tokens if self._kernels.graphs_prefill else 0)

@@ -1,0 +1,71 @@
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from splitserve_kernels.operands import GroupBatch, Rotary
+from splitserve_kernels.rope_twin import rotate
+
+# Entries attend together, padded to the longest, while that gathers no more than this many tokens.
+MAX_GATHERED_TOKENS = 16384
+
+
+class Bundle(NamedTuple):
+    """Neighbouring entries that attend in one call."""
+
+    entries: slice
+    cache_rows: torch.Tensor  # into the cache seen as [row, channel]; [keys or values, entry, KV head, position] flat
+    visible: torch.Tensor | None  # [entry, 1, 1, position]
+
+
+class DecodeAttention:
+    def __init__(self, group: GroupBatch, every_entry: bool) -> None:
+        entries = group.batch.entries
+        num_new = entries.token_starts.diff()
+        self._num_entries = int((num_new > 0).sum() if every_entry else (num_new == 1).sum())
+        self._group = group
+        self._page_ids = group.page_table[entries.rows[: self._num_entries]].long()
+        self._positions = group.batch.lengths[: self._num_entries].long() - 1
+        self._new_rows = self._cache_rows(slice(None), self._positions[:, None]).squeeze(-1).transpose(0, 1).flatten()
+        self._bundles = [self._plan_bundle(members) for members in _neighbours((self._positions + 1).tolist())]
+
+    def __call__(self, qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, outputs: torch.Tensor) -> None:
+        num_kv_heads, head_dim = self._group.num_kv_heads, qkv.shape[-1]
+        queries, new_keys, new_values = rotate(qkv[: self._num_entries], rotary, self._positions, num_kv_heads)
+        rows = cache.view(-1, head_dim)
+        rows.index_copy_(0, self._new_rows, torch.cat([new_keys, new_values], dim=1).view(-1, head_dim))
+        for entries, cache_rows, visible in self._bundles:
+            # The query heads of a KV head pass for so many queries of that head.
+            grouped = queries[entries].unflatten(1, (num_kv_heads, -1))
+            keys, values = rows.index_select(0, cache_rows).view(2, len(grouped), num_kv_heads, -1, head_dim)
+            outputs[entries] = functional.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)
+
+    def _plan_bundle(self, entries: slice) -> Bundle:
+        last_positions = self._positions[entries, None]
+        positions = torch.arange(int(last_positions.max()) + 1, device=last_positions.device)
+        visible = positions <= last_positions
+        # Padding repeats the entry's last token, because the rest of its page may hold NaN, which no mask hides.
+        cache_rows = self._cache_rows(entries, positions.minimum(last_positions))
+        return Bundle(entries, cache_rows.flatten(), None if visible.all() else visible[:, None, None, :])
+
+    def _cache_rows(self, entries: slice, positions: torch.Tensor) -> torch.Tensor:
+        """From [entry, position] to [keys or values, entry, KV head, position]."""
+        page_size, num_kv_heads = self._group.page_size, self._group.num_kv_heads
+        pages = self._page_ids[entries].gather(1, positions // page_size)
+        first_rows = pages * 2 * num_kv_heads * page_size + positions % page_size
+        heads = torch.arange(2 * num_kv_heads, device=positions.device).view(2, 1, num_kv_heads, 1)
+        return first_rows[None, :, None, :] + heads * page_size
+
+
+def _neighbours(lengths: list[int]) -> list[slice]:
+    """Runs of entries whose lengths are within a factor of two, so that padding at most doubles the work."""
+    runs: list[slice] = []
+    shortest = longest = 0
+    for entry, length in enumerate(lengths):
+        shortest, longest = min(shortest, length), max(longest, length)
+        if longest <= 2 * shortest and (entry + 1 - runs[-1].start) * longest <= MAX_GATHERED_TOKENS:
+            runs[-1] = slice(runs[-1].start, entry + 1)
+        else:
+            runs.append(slice(entry, entry + 1))
+            shortest = longest = length
+    return runs

@@ -1,0 +1,96 @@
+"""The bundles of tensors that kernels and their twins take. Integers are int32 unless a comment says otherwise."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The device state of running requests, one row each."""
+
+    tokens: Tensor  # [row, position]
+    num_known: Tensor  # [row]: tokens in the row
+    num_computed: Tensor  # [row]: how many of them have KV
+    page_tables: Tensor  # [group, row, page index]
+    temperature: Tensor  # [row] float32; 0 is greedy
+    top_k: Tensor  # [row]; 0 is no limit
+    top_p: Tensor  # [row] float32
+    min_p: Tensor  # [row] float32
+    noise_key: Tensor  # [row, 2]
+    page_size: int
+
+
+class FreshPrompt(NamedTuple):
+    """An entry that the host knows to start at position 0."""
+
+    entry: int
+    first_token: int
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Entries:
+    """The host's whole input to a step: which rows advance, and by how many tokens.
+
+    Entries of one token come first, so that for them the entry's index is the token's too. A CUDA graph has fixed
+    sizes, which it pads with entries of no token at the end, and with tokens that belong to no entry.
+    """
+
+    rows: Tensor  # [entry]
+    token_starts: Tensor  # [entry + 1]
+    num_tokens: int
+    max_decodes: int  # at least the number of entries of one token
+    max_prefills: int  # at least the number of longer ones
+    fresh_prompts: tuple[FreshPrompt, ...] = ()  # a hint, which may leave any out
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What the device derives from `Entries` and `Rows`."""
+
+    entries: Entries
+    lengths: Tensor  # [entry]: the row's computed tokens after this step; 0 for padding
+    last_tokens: Tensor  # [entry]: the index of its last token
+    token_ids: Tensor  # [token]
+    positions: Tensor  # [token]
+    slots: Tensor  # [group, token]: page id x page size + offset; -1 for padding and for entries of one token
+
+
+@dataclass(frozen=True)
+class GroupBatch:
+    """A batch as one cache group sees it. One layer's cache is [page, keys or values, KV head, token, channel]."""
+
+    batch: Batch
+    page_table: Tensor  # [row, page index]
+    slots: Tensor  # [token]
+    page_size: int
+    num_kv_heads: int
+    head_bytes: int  # of one key
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+
+
+class Rotary(NamedTuple):
+    """What happens to queries and keys between their projection and attention."""
+
+    cos_sin: Tensor  # [position, channel] float32: a half of cosines, then a half of sines
+    query_norm: Norm | None = None  # both norms or neither, with one eps
+    key_norm: Norm | None = None
+
+
+class Rotated(NamedTuple):
+    """The tokens of a step, ready for attention: [token, head, channel] each."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor

@@ -1,0 +1,80 @@
+"""What the prefill and decode attention kernels share: finding KV in pages, and the running softmax."""
+
+import math
+
+import triton
+import triton.language as tl
+
+
+def softmax_scale_log2(head_dim: int) -> float:
+    """The kernels exponentiate in base 2, which is one instruction."""
+    return math.log2(math.e) / math.sqrt(head_dim)
+
+
+def fit_tile(num_tokens: int, head_bytes: int) -> int:
+    """Shrink a tile that was sized for 128 channels of 16 bits, so that wider heads need no more shared memory."""
+    return int(max(16, num_tokens * 256 // max(triton.next_power_of_2(head_bytes), 256)))
+
+
+@triton.jit
+def key_offsets(
+    page_ids: tl.tensor,
+    positions: tl.tensor,
+    present: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Where the first head's keys of `positions` start in a layer's cache. `page_ids` is a row of the page table."""
+    pages = tl.load(page_ids + positions // PAGE_SIZE, present, other=0).to(tl.int64)
+    return (pages * 2 * NUM_KV_HEADS * PAGE_SIZE + positions % PAGE_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def load_keys_and_values(
+    head_cache: tl.tensor,
+    page_ids: tl.tensor,
+    positions: tl.tensor,
+    present: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Two [position, channel] tiles. Absent positions read as 0: a page's unused part may hold anything, even NaN."""
+    channels = tl.arange(0, BLOCK_DIM)[None, :]
+    keys = head_cache + key_offsets(page_ids, positions, present, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE)[:, None] + channels
+    mask = present[:, None] & (channels < HEAD_DIM)
+    return tl.load(keys, mask, other=0.0), tl.load(keys + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, mask, other=0.0)
+
+
+@triton.jit
+def attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    scale_log2: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+) -> tl.tensor:
+    """Fold one tile into a running softmax: per query its highest score, its sum of weights and its weighted values."""
+    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)
+    weights = tl.exp2(scores * scale_log2 - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
+    return new_peak, total * decay + tl.sum(weights, 1), weighted
+
+
+@triton.jit
+def locate_piece(piece: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """With each entry cut into `counts` pieces: the entry of `piece`, and that entry's first piece.
+
+    Past the last piece, the entry is `len(counts)`.
+    """
+    earlier = tl.cumsum(counts, 0) <= piece
+    return tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, counts, 0))

@@ -1,0 +1,168 @@
+"""Causal attention for entries of several new tokens, over paged KV that already holds those tokens."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
+from splitserve_kernels.operands import GroupBatch, Rotated
+from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, locate_piece, softmax_scale_log2
+
+# A planned block of queries is: row, first token, that token's position, number of tokens.
+BLOCK_FIELDS = tl.constexpr(4)
+
+
+class PrefillTiles(NamedTuple):
+    block_queries: int
+    block_keys: int
+    num_warps: int
+    num_stages: int
+
+
+DEFAULT_TILES = PrefillTiles(128, 64, 8, 3)
+
+
+@triton.jit(do_not_specialize=["num_entries"])
+def _plan_blocks(
+    blocks: tl.tensor,
+    rows: tl.tensor,
+    token_starts: tl.tensor,
+    lengths: tl.tensor,
+    num_skipped: tl.tensor,
+    num_entries: tl.tensor,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_ENTRIES: tl.constexpr,
+) -> None:
+    block = tl.program_id(0)
+    entries = tl.arange(0, BLOCK_ENTRIES)
+    inside = entries < num_entries
+    ends = tl.load(token_starts + entries + 1, inside, other=0)
+    num_new = ends - tl.load(token_starts + entries, inside, other=0)
+    num_queries = tl.where(num_new > 1, num_new - tl.load(num_skipped + entries, inside, other=0), 0)
+    entry, first_block = locate_piece(block, tl.cdiv(num_queries, BLOCK_QUERIES))
+
+    # Blocks count back from the entry's end. So the costliest starts first, and the short one is the cheapest.
+    found = entry < num_entries
+    num_after = (block - first_block) * BLOCK_QUERIES
+    num_left = tl.sum(tl.where(entries == entry, num_queries, 0)) - num_after
+    size = tl.where(found, tl.minimum(num_left, BLOCK_QUERIES), 0)
+    blocks += block * BLOCK_FIELDS
+    tl.store(blocks, tl.load(rows + entry, found, other=0))
+    tl.store(blocks + 1, tl.load(token_starts + entry + 1, found, other=0) - num_after - size)
+    tl.store(blocks + 2, tl.load(lengths + entry, found, other=0) - num_after - size)
+    tl.store(blocks + 3, size)
+
+
+@triton.jit
+def _prefill_attention(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    outputs: tl.tensor,
+    page_table: tl.tensor,
+    blocks: tl.tensor,
+    scale_log2: tl.tensor,
+    query_stride: tl.tensor,
+    page_table_stride: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    let_next_start(CHAINED)
+    head = tl.program_id(0) % NUM_HEADS
+    blocks += tl.program_id(0) // NUM_HEADS * BLOCK_FIELDS
+    row, first_token, first_position, size = (
+        tl.load(blocks),
+        tl.load(blocks + 1),
+        tl.load(blocks + 2),
+        tl.load(blocks + 3),
+    )
+    wait_for_inputs(CHAINED)
+    if size == 0:
+        return
+
+    page_ids = page_table + row.to(tl.int64) * page_table_stride
+    cache += head // (NUM_HEADS // NUM_KV_HEADS) * PAGE_SIZE * HEAD_DIM
+    members, channels = tl.arange(0, BLOCK_QUERIES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    tokens = (first_token + members).to(tl.int64)
+    mask = (members < size) & (channels < HEAD_DIM)
+    block = tl.load(queries + tokens * query_stride + head * HEAD_DIM + channels, mask, other=0.0)
+
+    peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
+    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
+    weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
+    offsets = tl.arange(0, BLOCK_KEYS)
+    seen_by_all = (first_position + 1) // BLOCK_KEYS * BLOCK_KEYS
+    for first in tl.range(0, seen_by_all, BLOCK_KEYS):
+        keys, values = load_keys_and_values(
+            cache, page_ids, first + offsets, offsets >= 0, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
+        )
+        peak, total, weighted = attend(block, keys, values, None, scale_log2, peak, total, weighted)
+    for first in tl.range(seen_by_all, first_position + size, BLOCK_KEYS):
+        positions = first + offsets
+        keys, values = load_keys_and_values(
+            cache, page_ids, positions, positions < first_position + size, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
+        )
+        visible = positions[None, :] <= first_position + members
+        peak, total, weighted = attend(block, keys, values, visible, scale_log2, peak, total, weighted)
+    tl.store(outputs + (tokens * NUM_HEADS + head) * HEAD_DIM + channels, weighted / total[:, None], mask)
+
+
+class PrefillAttention:
+    """Plans a step once, for all layers of a cache group.
+
+    `num_skipped`, [entry], leaves out that many leading tokens of each entry, for another backend to take.
+    """
+
+    def __init__(
+        self, group: GroupBatch, num_skipped: torch.Tensor | None = None, tiles: PrefillTiles = DEFAULT_TILES
+    ) -> None:
+        entries = group.batch.entries
+        self._group = group
+        self._tiles = tiles
+        self._block_queries = fit_tile(tiles.block_queries, group.head_bytes)
+        self._num_blocks = entries.num_tokens // self._block_queries + entries.max_prefills
+        self._blocks = entries.rows.new_empty(self._num_blocks, BLOCK_FIELDS.value)
+        _plan_blocks[(self._num_blocks,)](
+            self._blocks,
+            entries.rows,
+            entries.token_starts,
+            group.batch.lengths,
+            torch.zeros_like(entries.rows) if num_skipped is None else num_skipped,
+            len(entries),
+            BLOCK_QUERIES=self._block_queries,
+            BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
+        )
+
+    def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
+        """Returns [token, head, channel], undefined for the tokens that the plan leaves out."""
+        group, queries = self._group, rotated.queries
+        _, num_heads, head_dim = queries.shape
+        outputs = queries.new_empty(queries.shape)
+        _prefill_attention[(self._num_blocks * num_heads,)](
+            queries,
+            cache,
+            outputs,
+            group.page_table,
+            self._blocks,
+            softmax_scale_log2(head_dim),
+            queries.stride(0),
+            group.page_table.stride(0),
+            NUM_HEADS=num_heads,
+            NUM_KV_HEADS=group.num_kv_heads,
+            HEAD_DIM=head_dim,
+            PAGE_SIZE=group.page_size,
+            BLOCK_QUERIES=self._block_queries,
+            BLOCK_KEYS=fit_tile(self._tiles.block_keys, group.head_bytes),
+            BLOCK_DIM=triton.next_power_of_2(head_dim),
+            num_warps=self._tiles.num_warps,
+            num_stages=self._tiles.num_stages,
+            **chained(),
+        )
+        return outputs

@@ -1,0 +1,81 @@
+"""The set of kernels that one runner uses. Only `triton_suite` imports Triton."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from splitserve_kernels import (
+    decode_attention_twin,
+    linear_twin,
+    prefill_attention_twin,
+    rope_twin,
+    rows_twin,
+    sampling_twin,
+)
+from splitserve_kernels.operands import Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
+
+
+class PlannedPrefill(Protocol):
+    def __call__(self, rotated: Rotated, cache: Tensor) -> Tensor: ...
+
+
+class PlannedDecode(Protocol):
+    def __call__(self, qkv: Tensor, rotary: Rotary, cache: Tensor, outputs: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Kernels:
+    prepare_batch: Callable[[Entries, Rows], Batch]
+    linear: Callable[[Tensor, Tensor, Tensor | None, Norm | None, bool, Tensor | None], Tensor]
+    rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
+    plan_prefill: Callable[[GroupBatch], PlannedPrefill]
+    plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
+    sample: Callable[[Tensor, Batch, Rows], Tensor]
+    advance_rows: Callable[[Batch, Tensor, Rows], None]
+    graphs_decode: bool = False  # whether a step of one-token entries never waits for the device
+    graphs_prefill: bool = False  # the same for any step
+    # Steps of these sizes, as one fresh prompt and as that many decodes, meet everything that is compiled on first use.
+    warm_up_sizes: Sequence[int] = ()
+
+
+def torch_suite() -> Kernels:
+    return Kernels(
+        prepare_batch=rows_twin.prepare_batch,
+        linear=linear_twin.linear,
+        rotate_and_store=rope_twin.rotate_and_store,
+        plan_prefill=prefill_attention_twin.PrefillAttention,
+        plan_decode=decode_attention_twin.DecodeAttention,
+        sample=sampling_twin.sample,
+        advance_rows=rows_twin.advance_rows,
+    )
+
+
+def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:
+    """The backends are `triton` or `torch_native`, and for prefill also `cudnn`."""
+    from splitserve_kernels import cudnn_attention, decode_attention, linear, prefill_attention, rope, rows, sampling
+    from splitserve_kernels.linear_tiles import token_count_limits
+
+    prefills: dict[str, Callable[[GroupBatch], PlannedPrefill]] = {
+        "triton": prefill_attention.PrefillAttention,
+        "cudnn": cudnn_attention.CudnnPrefillAttention,
+        "torch_native": prefill_attention_twin.PrefillAttention,
+    }
+    decodes: dict[str, Callable[[GroupBatch, bool], PlannedDecode]] = {
+        "triton": decode_attention.DecodeAttention,
+        "torch_native": decode_attention_twin.DecodeAttention,
+    }
+    planned_lengths = cudnn_attention.PLANNED_LENGTHS if prefill_backend == "cudnn" else ()
+    return Kernels(
+        prepare_batch=rows.prepare_batch,
+        linear=linear.linear,
+        rotate_and_store=rope.rotate_and_store,
+        plan_prefill=prefills[prefill_backend],
+        plan_decode=decodes[decode_backend],
+        sample=sampling.sample,
+        advance_rows=rows.advance_rows,
+        graphs_decode=decode_backend != "torch_native",
+        graphs_prefill="torch_native" not in (prefill_backend, decode_backend),
+        warm_up_sizes=sorted({*token_count_limits(), *decode_attention.TILES_BY_ENTRIES, *planned_lengths}),
+    )

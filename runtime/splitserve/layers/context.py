@@ -1,0 +1,65 @@
+"""What a layer needs from the step that it runs in. Models pass it along and never look inside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from splitserve_kernels.operands import Batch, GroupBatch, Rotary
+from splitserve_kernels.suite import Kernels
+
+
+class GroupAttention:
+    """One step's attention over one cache group: planned once, then run by each of the group's layers.
+
+    `qkv` is [token, head, channel], with the query heads first, then the key heads, then the value heads.
+    """
+
+    def __init__(self, kernels: Kernels, group: GroupBatch) -> None:
+        entries = group.batch.entries
+        self._kernels = kernels
+        self._group = group
+        self._prefill = kernels.plan_prefill(group) if entries.max_prefills else None
+        self._decode = kernels.plan_decode(group, False) if entries.max_decodes else None
+        only_decode = None if entries.max_prefills else self._decode
+        self._last_tokens = only_decode or kernels.plan_decode(group, True)
+
+    def for_every_token(self, qkv: Tensor, rotary: Rotary, cache: Tensor) -> Tensor:
+        if self._prefill is None:
+            outputs = self._empty_outputs(qkv)
+        else:
+            outputs = self._prefill(self._kernels.rotate_and_store(qkv, rotary, cache, self._group), cache)
+        if self._decode is not None:
+            self._decode(qkv, rotary, cache, outputs)
+        return outputs
+
+    def for_last_tokens(self, qkv: Tensor, rotary: Rotary, cache: Tensor) -> Tensor:
+        """Stores every token's KV, but attends only for the last token of each entry."""
+        if self._prefill is not None:
+            self._kernels.rotate_and_store(qkv, rotary, cache, self._group)
+            qkv = qkv.index_select(0, self._group.batch.last_tokens)
+        outputs = self._empty_outputs(qkv)
+        self._last_tokens(qkv, rotary, cache, outputs)
+        return outputs
+
+    def _empty_outputs(self, qkv: Tensor) -> Tensor:
+        num_tokens, num_heads, head_dim = qkv.shape
+        return qkv.new_empty(num_tokens, num_heads - 2 * self._group.num_kv_heads, head_dim)
+
+
+class LayerCache(NamedTuple):
+    group: int
+    pages: Tensor  # [page, ...], as the layer's `CacheKind` lays a page out
+
+
+@dataclass(frozen=True)
+class StepContext:
+    kernels: Kernels
+    batch: Batch
+    groups: tuple[GroupAttention, ...]
+    caches: Mapping[nn.Module, LayerCache]
+
+    def keep_last_tokens(self, hidden: Tensor) -> Tensor:
+        """From [token, channel] to [entry, channel]."""
+        return hidden.index_select(0, self.batch.last_tokens) if self.batch.entries.max_prefills else hidden

@@ -1,0 +1,50 @@
+"""Chooses the device, and the kernels to run on it."""
+
+import torch
+
+from splitserve.errors import StartupError
+from splitserve.options import RunnerOptions
+from splitserve_kernels.suite import Kernels, torch_suite, triton_suite
+
+MIN_TRITON_CAPABILITY = (8, 0)
+MIN_CUDNN_CAPABILITY = (9, 0)  # before Hopper, cuDNN is not known to be the faster
+MAX_CUDNN_HEAD_DIM = 128
+
+
+def select_device(options: RunnerOptions) -> torch.device:
+    kind = options.device
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cpu":
+        return torch.device(kind)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != kind:
+        usable = "cpu" if accelerator is None else f"{accelerator.type} and cpu"
+        raise StartupError(f"--device {kind}: torch {torch.__version__} finds no such device here, only {usable}")
+    if options.base_gpu_id >= torch.accelerator.device_count():
+        raise StartupError(f"--base-gpu-id {options.base_gpu_id}: there are {torch.accelerator.device_count()} GPUs")
+    device = torch.device(kind, options.base_gpu_id)
+    torch.accelerator.set_device_index(device)
+    return device
+
+
+def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernels:
+    prefill = options.prefill_attention_backend or options.attention_backend
+    decode = options.decode_attention_backend or options.attention_backend
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if capability < MIN_TRITON_CAPABILITY:
+        for backend in {prefill, decode} - {None, "torch_native"}:
+            raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
+        return torch_suite()
+
+    suits_cudnn = dtype.itemsize == 2 and head_dim <= MAX_CUDNN_HEAD_DIM and head_dim % 8 == 0
+    if prefill == "cudnn" and not suits_cudnn:
+        raise StartupError(
+            f"the attention backend cudnn needs 16-bit floats and heads of up to {MAX_CUDNN_HEAD_DIM} channels, "
+            f"not {dtype} and {head_dim}; use triton"
+        )
+    prefers_cudnn = suits_cudnn and capability >= MIN_CUDNN_CAPABILITY and torch.backends.cudnn.is_available()
+    return triton_suite(
+        prefill_backend=prefill or ("cudnn" if prefers_cudnn else "triton"),
+        decode_backend="torch_native" if decode == "torch_native" else "triton",  # cuDNN has no paged decode here
+    )

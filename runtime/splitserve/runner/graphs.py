@@ -1,0 +1,89 @@
+"""CUDA graphs of whole steps, sampling included. A step replays the smallest graph that has room for it."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from splitserve.errors import StartupError
+from splitserve.runner.forward import Forward
+from splitserve.runner.layout import StepLayout, StepSize
+from splitserve.runner.staging import staged
+
+MIXED_TOKEN_COUNTS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2040)
+# Every prefill that a graph has room for costs it empty programs in each layer.
+MAX_GRAPHED_PREFILLS = 8
+# Past this many weights x tokens in a layer, the GPU takes longer over the layer than Python takes to launch it. Then
+# a graph would save nothing, and its padding would cost.
+LAUNCH_BOUND_WORK = 1.2e11
+
+
+def decode_batch_sizes(largest: int) -> list[int]:
+    return sorted(
+        {size for size in (1, 2, 4, *range(8, 256, 8), *range(256, largest, 32)) if size < largest} | {largest}
+    )
+
+
+def graph_sizes(batch_sizes: Sequence[int], max_mixed_tokens: int) -> list[StepSize]:
+    """A graph for each batch of decodes, and for small steps with prefills in them."""
+    sizes = [StepSize(size, size, size, 0) for size in batch_sizes]
+    for num_tokens in (count for count in MIXED_TOKEN_COUNTS if count <= max_mixed_tokens):
+        num_entries = min(num_tokens, max(batch_sizes))
+        sizes.append(StepSize(num_tokens, num_entries, num_entries, MAX_GRAPHED_PREFILLS))
+    return sizes
+
+
+class StepGraph:
+    def __init__(self, forward: Forward, size: StepSize, memory_pool: torch.cuda._POOL_HANDLE) -> None:
+        self.size = size
+        # All zeros is a step of nothing but padding, which changes no row and no page.
+        self._host_words = np.zeros(size.num_row_words + size.num_entries + 1, np.int32)
+        self._words = torch.from_numpy(self._host_words).to(forward.pool.device)
+        self._graph = torch.cuda.CUDAGraph()
+        entries = size.entries(self._words)
+        forward(entries)  # what compiles or allocates on first use must not do so during the capture
+        self._graph.capture_begin(memory_pool)
+        try:
+            self._sampled = forward(entries)
+        finally:
+            self._graph.capture_end()
+        self._graph.replay()  # the first replay uploads the graph
+
+    def replay(self, layout: StepLayout) -> torch.Tensor:
+        """The result holds until the next replay of any graph, since they share their memory."""
+        words = layout.words(self.size)
+        if not np.array_equal(words, self._host_words):
+            self._host_words = words
+            self._words.copy_(staged(words, self._words.device), non_blocking=True)
+        self._graph.replay()
+        return self._sampled
+
+
+class StepGraphs:
+    def __init__(self, graphs: Iterable[StepGraph] = ()) -> None:
+        self._graphs = sorted(graphs, key=lambda graph: (graph.size.num_prefills, graph.size))
+        self.find = functools.lru_cache(maxsize=1024)(self._find)
+
+    @classmethod
+    def capture(cls, forward: Forward, sizes: Sequence[StepSize]) -> "StepGraphs":
+        memory_pool, graphs = torch.cuda.graph_pool_handle(), []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the larger
+                try:
+                    graphs.append(StepGraph(forward, size, memory_pool))
+                except RuntimeError as error:
+                    raise StartupError(
+                        f"cannot capture the CUDA graph for {size.num_entries} requests: {str(error).splitlines()[0]}; "
+                        "lower --cuda-graph-max-bs or --mem-fraction-static, or pass --disable-cuda-graph"
+                    ) from error
+        torch.cuda.synchronize()
+        return cls(graphs)
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def _find(self, step: StepSize) -> StepGraph | None:
+        candidates = (graph for graph in self._graphs if bool(graph.size.num_prefills) == bool(step.num_prefills))
+        return next((graph for graph in candidates if graph.size.has_room_for(step)), None)

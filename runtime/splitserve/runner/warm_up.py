@@ -1,0 +1,37 @@
+"""Made-up steps, which meet every kernel and the peak of memory before a request does."""
+
+import math
+from collections.abc import Sequence
+
+from splitserve.protocol.messages import Sampling
+from splitserve.runner.model_runner import ModelRunner
+from splitserve.scheduler.step import Capacity, PageGrant, RowSetup, StepPlan
+
+
+def run_largest_step(runner: ModelRunner) -> None:
+    capacity = runner.capacity
+    runner.submit(_plan(capacity, capacity.max_step_tokens, capacity.num_rows - 1)).result()
+
+
+def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
+    for size in sizes:
+        runner.submit(_plan(runner.capacity, size, num_decodes=0)).result()
+        runner.submit(_plan(runner.capacity, size + 1, num_decodes=1)).result()
+        if size < 2 * runner.capacity.num_rows:
+            runner.submit(_plan(runner.capacity, size, num_decodes=size)).result()
+
+
+def _plan(capacity: Capacity, num_tokens: int, num_decodes: int) -> StepPlan:
+    """So many entries of one token, then prompts as long as they can be. Every page of theirs is page 0."""
+    num_left = min(num_tokens, capacity.max_step_tokens)
+    lengths: list[int] = []
+    while num_left and len(lengths) < capacity.num_rows:
+        lengths.append(1 if len(lengths) < num_decodes else min(num_left, capacity.context_length))
+        num_left -= lengths[-1]
+    setups = [RowSetup(row, [0] * length, 0, Sampling()) for row, length in enumerate(lengths)]
+    grants = [
+        PageGrant(group, row, 0, [0] * math.ceil(length / capacity.page_size))
+        for row, length in enumerate(lengths)
+        for group in range(len(capacity.groups))
+    ]
+    return StepPlan(setups, grants, range(len(lengths)), lengths, lengths)
