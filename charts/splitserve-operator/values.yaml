@@ -1,0 +1,23 @@
+# The operator's image, built from containers/operator.Containerfile. Required.
+image: ""
+imagePullSecrets: []
+
+# Defaults for services that do not set spec.runtime. Changing them restarts routers, but no worker that serves.
+runtime:
+  # Built from containers/runtime.Containerfile. Required.
+  image: ""
+  # gpu or cpu; it must match how that image was built.
+  accelerator: gpu
+
+# Folders of the nodes that services may mount, with file:// or a hostPath volume.
+# Whoever may write an InferenceService can then read and change what is in them.
+allowedHostPaths: []
+
+# How often every service is checked even though no event came.
+resyncSeconds: 60
+
+resources:
+  requests: {cpu: 50m, memory: 160Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,3 @@
+from splitserve_operator.cli import main
+
+main()

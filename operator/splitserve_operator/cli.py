@@ -1,0 +1,118 @@
+"""The `splitserve` command. Each subcommand imports its own code, so that `--help` is quick."""
+
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from splitserve.errors import StartupError
+from splitserve.version import __version__
+from splitserve_operator.settings import Settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+# These commands parse their own flags, --help included.
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+
+class Accelerator(StrEnum):
+    gpu = "gpu"
+    cpu = "cpu"
+
+
+File = Annotated[str, typer.Option("--file", "-f", help="YAML or JSON with an InferenceService; - is standard input.")]
+RuntimeImage = Annotated[str, typer.Option(help="The image of a service that names none.")]
+DefaultAccelerator = Annotated[Accelerator, typer.Option(help="The accelerator of a service that names none.")]
+AllowedHostPaths = Annotated[
+    list[str] | None,
+    typer.Option("--allow-host-path", help="A folder of the nodes that services may mount. Repeatable."),
+]
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def splitserve(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")] = False,
+) -> None:
+    """Serve language models, with prefill and decode on separate workers."""
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def serve(context: typer.Context) -> None:
+    """Run one server, or one prefill or decode worker."""
+    from splitserve.launch.serve import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def router(context: typer.Context) -> None:
+    """Run a router in front of workers."""
+    from splitserve.launch.router import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def bench(context: typer.Context) -> None:
+    """Measure throughput and latency."""
+    from splitserve.bench.command import main
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command()
+def up(
+    file: File,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The router's port. 0 takes any free one.")] = 30000,
+    name: Annotated[str | None, typer.Option(help="Which service to run, if the file has several.")] = None,
+    ask: Annotated[str | None, typer.Option(help="A question to ask once the service is ready.")] = None,
+) -> None:
+    """Run an InferenceService as local processes, until Ctrl-C."""
+    from splitserve_operator.local.up import up
+
+    up(file, name=name, port=port, question=ask)
+
+
+@app.command()
+def render(
+    file: File,
+    runtime_image: RuntimeImage = Settings.runtime_image,
+    accelerator: DefaultAccelerator = Accelerator.gpu,
+    allowed_host_paths: AllowedHostPaths = None,
+) -> None:
+    """Print the objects that the operator would create."""
+    from splitserve_operator.local.render import render
+    from splitserve_operator.resource.files import read_services
+
+    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()))
+    sys.stdout.write(render(read_services(file, settings), settings))
+
+
+@app.command()
+def operator(
+    runtime_image: RuntimeImage,
+    lease_namespace: Annotated[str, typer.Option(help="Where the Lease is that lets one operator act at a time.")],
+    accelerator: DefaultAccelerator = Accelerator.gpu,
+    allowed_host_paths: AllowedHostPaths = None,
+    resync_seconds: Annotated[float, typer.Option(min=1, help="How often every service is checked anyway.")] = 60,
+    health_url: Annotated[str | None, typer.Option(help="Where to answer probes: http://HOST:PORT/PATH.")] = None,
+) -> None:
+    """Run the Kubernetes operator."""
+    from splitserve_operator.controller.process import run_operator
+
+    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()))
+    run_operator(settings, lease_namespace=lease_namespace, resync_s=resync_seconds, health_url=health_url)
+
+
+def main() -> None:
+    try:
+        app(prog_name="splitserve")
+    except StartupError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""The thin shell that runs the plan against a Kubernetes API server."""

@@ -1,0 +1,105 @@
+"""The few blocking calls that the operator makes to the API server, on plain JSON and each with a deadline."""
+
+import json
+from typing import Any
+
+from kubernetes import client, config, dynamic
+from kubernetes.client.exceptions import ApiException
+from kubernetes.dynamic.exceptions import ResourceNotFoundError
+from urllib3.exceptions import HTTPError
+
+from splitserve.errors import StartupError
+from splitserve_operator.manifests import API_VERSION, API_VERSIONS, Manifest, name_of
+
+FIELD_MANAGER = "splitserve"
+REQUEST_TIMEOUT_S = 10
+_PAGE_SIZE = 500
+_KINDS = API_VERSIONS | {"InferenceService": API_VERSION, "Event": "v1", "Lease": "coordination.k8s.io/v1"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status  # 0 if no answer came
+
+
+class Api:
+    def __init__(self) -> None:
+        """Connect with the pod's service account or else the kubeconfig."""
+        try:
+            self._client = dynamic.DynamicClient(_load_credentials())
+            self._resources = {
+                kind: self._client.resources.get(api_version=version, kind=kind) for kind, version in _KINDS.items()
+            }
+        except ResourceNotFoundError:
+            raise StartupError("the cluster lacks Splitserve's CRDs; install the chart splitserve-crds") from None
+        except (config.ConfigException, ApiException, HTTPError) as error:
+            raise StartupError(f"cannot reach a Kubernetes cluster: {str(error).splitlines()[0]}") from None
+
+    def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        try:
+            return self._request("get", self._resources[kind].path(name, namespace))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def list(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Manifest]:
+        path, items, token = self._resources[kind].path(namespace=namespace), [], None
+        while True:
+            page = self._request("get", path, limit=_PAGE_SIZE, _continue=token, **selectors)
+            items += [{"apiVersion": _KINDS[kind], "kind": kind} | item for item in page["items"]]
+            if not (token := page["metadata"].get("continue")):
+                return items
+
+    def create(self, manifest: Manifest) -> Manifest:
+        path = self._resources[manifest["kind"]].path(namespace=manifest["metadata"]["namespace"])
+        return self._write("post", path, manifest)
+
+    def apply(self, manifest: Manifest) -> Manifest:
+        content_type = "application/apply-patch+yaml"
+        return self._write("patch", self._path(manifest), manifest, content_type=content_type, force_conflicts=True)
+
+    def replace(self, manifest: Manifest, subresource: str = "") -> Manifest:
+        """Fails with 409 if the object has changed since `manifest` was read."""
+        return self._write("put", f"{self._path(manifest)}/{subresource}".rstrip("/"), manifest)
+
+    def delete(self, manifest: Manifest) -> None:
+        options = {"preconditions": {"uid": manifest["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        self._request("delete", self._path(manifest), body=options)
+
+    def _path(self, manifest: Manifest) -> str:
+        return str(self._resources[manifest["kind"]].path(name_of(manifest), manifest["metadata"]["namespace"]))
+
+    def _write(self, method: str, path: str, body: Manifest, **parameters: Any) -> Manifest:
+        # Strict, or a misspelt field in a user's toleration or volume would be dropped without a word.
+        query = [("fieldValidation", "Strict"), ("fieldManager", FIELD_MANAGER)]
+        return self._request(method, path, body=body, query_params=query, **parameters)
+
+    def _request(self, method: str, path: str, **parameters: Any) -> Manifest:
+        try:
+            response = self._client.request(
+                method, path, serialize=False, _request_timeout=REQUEST_TIMEOUT_S, **parameters
+            )
+            return dict(json.loads(response.data))
+        except ApiException as error:
+            raise ApiError(error.status or 0, _message_of(error)) from None
+        except HTTPError as error:
+            raise ApiError(0, f"no answer from the API server: {error}") from None
+
+
+def _load_credentials() -> Any:
+    configuration = client.Configuration()
+    try:
+        config.load_incluster_config(configuration)
+    except config.ConfigException:
+        config.load_kube_config(client_configuration=configuration)
+    configuration.retries = 0  # the work queue retries, and a call must end by its deadline
+    return client.ApiClient(configuration)
+
+
+def _message_of(error: ApiException) -> str:
+    try:
+        return str(json.loads(error.body)["message"])
+    except (TypeError, ValueError, KeyError):
+        return f"{error.status} {error.reason}"

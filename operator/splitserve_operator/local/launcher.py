@@ -1,0 +1,115 @@
+"""Starts the plan's pods as processes. Only what depends on the place changes: addresses, paths and the device."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from splitserve.options import ServeOptions, to_argv
+from splitserve.protocol.service import ROLE_LABEL, SERVICE_STATE_KEY, ServiceState, WorkerAddress
+from splitserve_operator.local.cluster import MemoryCluster
+from splitserve_operator.local.machine import Machine, claim_port
+from splitserve_operator.local.process import Process
+from splitserve_operator.manifests import Manifest, label_of
+from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
+from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
+from splitserve_operator.objects.workers import SLOT_LABEL
+from splitserve_operator.resource.spec import ServiceSpec
+
+
+class Launcher:
+    def __init__(self, cluster: MemoryCluster, spec: ServiceSpec, machine: Machine, state_folder: Path) -> None:
+        """`cluster` has settled once, so the Secret, the ConfigMap and every slot's first pod are in it."""
+        self._spec = spec
+        self._machine = machine
+        self._folder = state_folder
+        self._labels = [_label(pod) for pod in cluster.of_kind("Pod")]
+        (secret,) = cluster.of_kind("Secret")
+        for key, value in secret["stringData"].items():
+            (state_folder / key).write_text(value)
+        (config_map,) = cluster.of_kind("ConfigMap")
+        self._state = msgspec.json.decode(config_map["data"][SERVICE_STATE_KEY], type=ServiceState)
+
+    def start_worker(self, pod: Manifest) -> Process:
+        container, port = pod["spec"]["containers"][0], claim_port()
+        flags = _flags_of(container)
+        on_gpu = flags["device"] == "cuda"
+        share = self._machine.share(
+            self._labels.index(_label(pod)),
+            len(self._labels),
+            on_gpu=on_gpu,
+            memory_fraction=float(flags.get("mem-fraction-static", 0)),
+        )
+        flags |= {
+            "host": "127.0.0.1",
+            "port": port,
+            "engine-port": 0,
+            "disaggregation-bootstrap-port": 0,
+            "cluster-secret-file": str(self._folder / CLUSTER_SECRET_KEY),
+            "api-key-file": str(self._folder / WORKER_API_KEY),
+            "model-path": self._spec.model.location,
+            "device": "auto" if on_gpu else "cpu",
+            "base-gpu-id": share.gpu_id,
+            "mem-fraction-static": share.memory_fraction,
+        }
+        role_spec = getattr(self._spec, label_of(pod, ROLE_LABEL))
+        env = _environment(role_spec.pod.env, share.num_threads)
+        return Process(_label(pod), ["serve", *to_argv(ServeOptions, flags)], env, port, self._folder)
+
+    def start_router(self, port: int) -> Process:
+        argv = [
+            "router",
+            "--host=127.0.0.1",
+            f"--port={port}",
+            f"--cluster-secret-file={self._folder / CLUSTER_SECRET_KEY}",
+            f"--service-file={self._folder / SERVICE_STATE_KEY}",
+        ]
+        env = _environment(self._spec.router.pod.env, self._machine.num_cores)
+        return Process("router", argv, env, port, self._folder)
+
+    def publish(self, worker_urls: list[str]) -> None:
+        """Tell the router what, in a cluster, it would learn from the ConfigMap and the pods."""
+        state = msgspec.structs.replace(self._state, workers=tuple(WorkerAddress(url=url) for url in worker_urls))
+        draft = self._folder / "draft.json"
+        draft.write_bytes(msgspec.json.encode(state))
+        draft.replace(self._folder / SERVICE_STATE_KEY)
+
+
+def fields_without_effect(spec: ServiceSpec) -> list[str]:
+    """What the resource sets that only a cluster can honour."""
+    cluster_only = {
+        "model": {"secretRef"},
+        "runtime": {"image", "imagePullSecrets"},
+        "router": {"replicas", "apiKeySecretRef"},
+    }
+    fields = []
+    for section, values in spec.to_json().items():
+        fields += [f"{section}.{name}" for name in values if name in cluster_only.get(section, ())]
+        pod = values.get("pod", {})
+        fields += [f"{section}.pod.{name}" for name in pod if name != "env"]
+        fields += [f"{section}.pod.env {each['name']}" for each in pod.get("env", []) if "valueFrom" in each]
+    return fields
+
+
+def _label(pod: Manifest) -> str:
+    return f"{label_of(pod, ROLE_LABEL)}-{label_of(pod, SLOT_LABEL)}"
+
+
+def _flags_of(container: Manifest) -> dict[str, Any]:
+    """The inverse of `to_argv`, with `$$` read as the kubelet reads it."""
+    flags: dict[str, Any] = {}
+    name = ""
+    for word in (word.replace("$$", "$") for word in container["args"][1:]):
+        if word.startswith("--"):
+            name, equals, value = word.removeprefix("--").partition("=")
+            flags[name] = value if equals else True
+        else:
+            flags[name] = [word] if flags[name] is True else [*flags[name], word]
+    return flags
+
+
+def _environment(pod_env: list[Manifest], num_threads: int) -> dict[str, str]:
+    threads = dict.fromkeys(THREAD_COUNT_VARIABLES, os.environ.get("OMP_NUM_THREADS", str(num_threads)))
+    literals = {each["name"]: each.get("value", "") for each in pod_env if "valueFrom" not in each}
+    return threads | os.environ | literals

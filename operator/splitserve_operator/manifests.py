@@ -1,0 +1,71 @@
+"""Kubernetes objects as plain JSON, and the few questions that every part asks of them."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+Manifest = dict[str, Any]
+
+GROUP = "splitserve.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+# Every kind that a service is made of.
+API_VERSIONS = {
+    "PodSet": API_VERSION,
+    "ControllerRevision": "apps/v1",
+    "Pod": "v1",
+    "Secret": "v1",
+    "ConfigMap": "v1",
+    "ServiceAccount": "v1",
+    "Role": "rbac.authorization.k8s.io/v1",
+    "RoleBinding": "rbac.authorization.k8s.io/v1",
+    "Deployment": "apps/v1",
+    "Service": "v1",
+}
+
+
+def dig(value: Any, *path: str, default: Any = None) -> Any:
+    """The value at `path`, or `default` if any step of it is missing."""
+    for key in path:
+        if not isinstance(value, dict) or value.get(key) is None:
+            return default
+        value = value[key]
+    return value
+
+
+def name_of(manifest: Manifest) -> str:
+    return str(manifest["metadata"]["name"])
+
+
+def label_of(manifest: Manifest, label: str) -> str:
+    return str(dig(manifest, "metadata", "labels", label, default=""))
+
+
+def condition_of(manifest: Manifest, condition_type: str) -> Manifest:
+    """The status condition of that type, or an empty one."""
+    conditions = dig(manifest, "status", "conditions", default=[])
+    return next((condition for condition in conditions if condition["type"] == condition_type), {})
+
+
+def is_terminating(manifest: Manifest) -> bool:
+    return dig(manifest, "metadata", "deletionTimestamp") is not None
+
+
+def is_owned_by(manifest: Manifest, owner: Manifest) -> bool:
+    references = dig(manifest, "metadata", "ownerReferences", default=[])
+    return any(reference["uid"] == owner["metadata"]["uid"] for reference in references)
+
+
+def digest(value: Any) -> str:
+    """A short hash of JSON that does not depend on the order of keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def seconds_since(stamp: str, now: datetime) -> float:
+    return (now - datetime.fromisoformat(stamp)).total_seconds()

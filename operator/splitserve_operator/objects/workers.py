@@ -1,0 +1,123 @@
+"""A role's PodSet, the revisions that freeze its pod template, and the pods made from them."""
+
+import copy
+from typing import Any
+
+from splitserve.options import ServeOptions, from_mapping, to_argv
+from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL
+from splitserve_operator.manifests import GROUP, Manifest, dig, digest, label_of, name_of
+from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION, WORKER_API_KEY
+from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
+from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
+from splitserve_operator.resource.options import role_options
+from splitserve_operator.resource.spec import ModelSpec, WorkerRole
+
+ENGINE_PORT = 30001
+BOOTSTRAP_PORT = 8998
+GPU_RESOURCE = "nvidia.com/gpu"
+SLOT_LABEL = f"{GROUP}/slot"
+INCARNATION_LABEL = f"{GROUP}/incarnation"
+BOOTSTRAP_PORT_LABEL = f"{GROUP}/bootstrap-port"
+BOOTSTRAP_PORT_ANNOTATION = "sglang.ai/bootstrap-port"
+DECLARED_REPLICAS_ANNOTATION = f"{GROUP}/declared-replicas"
+_MODEL_FOLDER = "/model"
+
+
+def revision_of(service: Service, role: WorkerRole) -> str:
+    """A hash of what the user asked of this role's pods.
+
+    The operator's defaults and the way it renders a pod are left out, so upgrading it restarts no worker.
+    """
+    spec = service.spec
+    runtime = {field: value for field, value in spec.runtime.to_json().items() if field != "options"}
+    pod = spec.roles[role].pod.to_json()
+    return digest([role, spec.model.to_json(), runtime, role_options(spec, role), pod])
+
+
+def pod_set(service: Service, role: WorkerRole, existing: Manifest | None) -> Manifest:
+    """The resource's count is copied only when it changes, so whoever scaled last wins, be it Git or an autoscaler."""
+    declared = service.spec.roles[role].replicas
+    replicas = dig(existing, "spec", "replicas", default=1)
+    if declared is not None and str(declared) != declared_replicas(existing):
+        replicas = declared
+    spec = {"replicas": replicas, "revision": revision_of(service, role)}
+    manifest = service.child("PodSet", part_name(service.name, role), role, spec=spec)
+    if declared is not None:
+        manifest["metadata"]["annotations"] = {DECLARED_REPLICAS_ANNOTATION: str(declared)}
+    return manifest
+
+
+def declared_replicas(pod_set: Manifest | None) -> str:
+    return str(dig(pod_set, "metadata", "annotations", DECLARED_REPLICAS_ANNOTATION, default=""))
+
+
+def controller_revision(service: Service, role: WorkerRole, owner: Manifest, number: int) -> Manifest:
+    revision = revision_of(service, role)
+    labels = labels_for(service.name, role) | {REVISION_LABEL: revision}
+    data = {"version": 1, "template": worker_template(service, role)}
+    return owned_object(owner, "ControllerRevision", f"{name_of(owner)}-{revision}", labels, revision=number, data=data)
+
+
+def worker_pod(owner: Manifest, revision: Manifest, *, slot: int, incarnation: int, secret_uid: str) -> Manifest:
+    """The frozen template, plus all that differs from one pod to the next."""
+    template = copy.deepcopy(revision["data"]["template"])
+    template["spec"]["containers"][0]["args"] += to_argv(ServeOptions, {"replica_slot": slot})
+    labels = template["metadata"]["labels"] | {
+        REVISION_LABEL: label_of(revision, REVISION_LABEL),
+        SLOT_LABEL: str(slot),
+        DP_RANK_LABEL: str(slot),
+        INCARNATION_LABEL: str(incarnation),
+    }
+    pod = owned_object(owner, "Pod", f"{name_of(revision)}-{slot}-{incarnation}", labels, spec=template["spec"])
+    pod["metadata"]["annotations"] = template["metadata"]["annotations"] | {SECRET_UID_ANNOTATION: secret_uid}
+    return pod
+
+
+def worker_template(service: Service, role: WorkerRole) -> Manifest:
+    model, on_gpu = service.spec.model, service.accelerator == "gpu"
+    model_path, mounts = _model_source(model)
+    options: dict[str, Any] = {
+        "model_path": model_path,
+        "revision": model.revision,
+        "served_model_name": service.served_model_name,
+        "device": "cuda" if on_gpu else "cpu",
+        "disaggregation_mode": role,
+        "host": "0.0.0.0",
+        "port": HTTP_PORT,
+        "engine_port": ENGINE_PORT,
+        "cluster_secret_file": f"{SECRET_FOLDER}/{CLUSTER_SECRET_KEY}",
+        "api_key_file": f"{SECRET_FOLDER}/{WORKER_API_KEY}",
+    }
+    ports = {"engine": ENGINE_PORT}
+    if role == "prefill":
+        options["disaggregation_bootstrap_port"] = ports["bootstrap"] = BOOTSTRAP_PORT
+    options |= role_options(service.spec, role)
+    workload = Workload(
+        role=role,
+        argv=["serve", *to_argv(ServeOptions, options)],
+        drain_timeout_s=from_mapping(ServeOptions, options).http.drain_timeout,
+        mounts=mounts,
+        ports=ports,
+        limits={GPU_RESOURCE: 1} if on_gpu else {},
+        tolerations=[{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}] if on_gpu else [],
+        container_fields={"envFrom": [{"secretRef": model.secret_ref.to_json()}] if model.secret_ref else []},
+        pod_fields={"automountServiceAccountToken": False},
+    )
+    template = pod_template(service, workload, service.spec.roles[role].pod)
+    if role == "prefill":
+        template["metadata"]["labels"][BOOTSTRAP_PORT_LABEL] = str(BOOTSTRAP_PORT)
+        template["metadata"]["annotations"][BOOTSTRAP_PORT_ANNOTATION] = str(BOOTSTRAP_PORT)
+    return template
+
+
+def _model_source(model: ModelSpec) -> tuple[str, list[Mount]]:
+    """The worker's --model-path, and what to mount for it."""
+    if model.scheme == "hf":
+        return model.location, []
+    if model.scheme == "file":
+        host_path = {"hostPath": {"path": model.location, "type": "Directory"}}
+        return _MODEL_FOLDER, [Mount("model", _MODEL_FOLDER, host_path)]
+    # All of the claim is mounted, since a folder in a Hugging Face cache links to files outside itself.
+    claim, _, folder = model.location.partition("/")
+    source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+    return f"{_MODEL_FOLDER}/{folder}".rstrip("/"), [Mount("model", _MODEL_FOLDER, source)]

@@ -1,0 +1,67 @@
+"""Explains why a pod does not serve, in words that spare its owner a look at the logs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitserve_operator.manifests import Manifest, condition_of, dig, name_of
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_PATIENCE_S = 30.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a service is not Ready. It is Reconciling at first, and Stalled once this has lasted `patience_s`."""
+
+    reason: str
+    message: str
+    patience_s: float = math.inf
+
+
+def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
+    """None for a pod that serves or is simply starting."""
+    if condition_of(pod, "Ready").get("status") == "True":
+        return None
+    name, status = name_of(pod), pod.get("status", {})
+    container: Manifest = next(
+        (each for each in status.get("containerStatuses", []) if each["name"] == "splitserve"), {}
+    )
+    waiting = dig(container, "state", "waiting", default={})
+    scheduling = condition_of(pod, "PodScheduled")
+
+    if status.get("phase") == "Failed" and status.get("reason"):
+        return Problem("PodFailed", f"pod {name} failed ({status['reason']}): {status.get('message', '')}")
+    if scheduling.get("reason") == "Unschedulable":
+        cause = scheduling.get("message", "").partition(" preemption:")[0]
+        return Problem("Unschedulable", f"pod {name} fits on no node: {cause}", _PATIENCE_S)
+    if waiting.get("reason") in _PULL_FAILURES:
+        advice = "check spec.runtime.image and spec.runtime.imagePullSecrets"
+        cause = waiting.get("message", waiting["reason"])
+        return Problem("ImagePullFailed", f"pod {name} cannot pull {container['image']}; {advice}: {cause}", 0)
+    if waiting.get("reason") in _START_FAILURES:
+        return Problem("ContainerNotStarted", f"pod {name} cannot start: {waiting.get('message')}", 0)
+    if ended := dig(container, "state", "terminated") or dig(container, "lastState", "terminated"):
+        num_crashes = container.get("restartCount", 0) + ("running" not in container["state"])
+        return _crash(name, ended, patience_s=0 if num_crashes > 1 else math.inf)
+    if status.get("phase") == "Pending":
+        return _mount_failure(pod, events)
+    return None
+
+
+def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:
+    if ended.get("reason") == "OOMKilled":
+        advice = "raise pod.resources.limits.memory, or lower the option mem-fraction-static"
+        return Problem("OutOfMemory", f"pod {pod_name} was killed for lack of memory; {advice}", patience_s)
+    last_line = ended.get("message", "").strip().rpartition("\n")[2] or "it logged nothing"
+    return Problem("Crashed", f"pod {pod_name} exited with code {ended['exitCode']}: {last_line}", patience_s)
+
+
+def _mount_failure(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
+    """A missing Secret or host path shows only in Events: the pod's own status says ContainerCreating."""
+    own = [event for event in events if dig(event, "involvedObject", "uid") == pod["metadata"]["uid"]]
+    if not own:
+        return None
+    latest = max(own, key=lambda event: dig(event, "lastTimestamp", default=""))
+    return Problem("MountFailed", f"pod {name_of(pod)} cannot mount a volume: {latest['message']}", _PATIENCE_S)

@@ -1,0 +1,143 @@
+"""An InferenceService's status, by kstatus's conventions: Reconciling or Stalled is there only while it is true."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from splitserve.protocol.service import ROLE_LABEL
+from splitserve_operator.manifests import (
+    Manifest,
+    condition_of,
+    dig,
+    is_terminating,
+    label_of,
+    name_of,
+    seconds_since,
+    timestamp,
+)
+from splitserve_operator.objects.router import ROUTER, service_url
+from splitserve_operator.objects.service import part_name
+from splitserve_operator.planning.observed import Observed
+from splitserve_operator.planning.problems import Problem, diagnose
+from splitserve_operator.planning.rollout import Rollout
+from splitserve_operator.resource.status import Condition, Counts, ServiceStatus
+
+_MAX_MESSAGE_CHARS = 1000
+
+
+def service_status(
+    resource: Manifest, observed: Observed, rollouts: Sequence[Rollout], spec_problem: Problem | None
+) -> Manifest:
+    """`spec_problem` is set while the spec is invalid or not yet applied, when the pods say nothing about it."""
+    deployment = observed.child(resource, "Deployment", part_name(name_of(resource), ROUTER))
+    counts = {rollout.role: _worker_counts(rollout) for rollout in rollouts}
+    router = _router_counts(deployment) if deployment else None
+    problem = spec_problem or min(
+        _problems(observed, rollouts, deployment or {}), key=lambda each: each.patience_s, default=None
+    )
+    return ServiceStatus(
+        observed_generation=resource["metadata"]["generation"],
+        conditions=_conditions(resource, observed.now, _outage(list(counts.values()), router), problem),
+        url=service_url(resource) if observed.child(resource, "Service", name_of(resource)) else None,
+        prefill=counts.get("prefill"),
+        decode=counts.get("decode"),
+        router=router,
+    ).to_json()
+
+
+def _worker_counts(rollout: Rollout) -> Counts:
+    num_ready = sum(slot.serves for slot in rollout.slots)
+    return _counts(len(rollout.slots), num_ready, len(rollout.new_workers))
+
+
+def _router_counts(deployment: Manifest) -> Counts:
+    status = deployment.get("status", {})
+    return _counts(deployment["spec"]["replicas"], status.get("readyReplicas", 0), status.get("updatedReplicas", 0))
+
+
+def _counts(wanted: int, ready: int, updated: int) -> Counts:
+    return Counts(replicas=wanted, ready_replicas=ready, updated_replicas=updated, summary=f"{ready}/{wanted}")
+
+
+def _outage(workers: list[Counts], router: Counts | None) -> Problem | None:
+    if not any(counts.ready_replicas for counts in workers):
+        return Problem("NoWorker", "no worker is ready")
+    if not router or not router.ready_replicas:
+        return Problem("NoRouter", "no router is ready")
+    return None
+
+
+def _problems(observed: Observed, rollouts: Sequence[Rollout], deployment: Manifest) -> Iterator[Problem]:
+    """All that keeps the service from being Ready. Of equally urgent ones, the more telling comes first."""
+    is_in_motion = any(rollout.is_in_motion and rollout.is_replacing for rollout in rollouts)
+    for rollout in rollouts:
+        for problem in (worker.problem for worker in rollout.new_workers if worker.problem):
+            is_waiting_its_turn = is_in_motion and problem.reason == "Unschedulable"
+            yield Problem("WaitingForRoom", problem.message) if is_waiting_its_turn else problem
+    for pod in observed.of_kind("Pod"):
+        is_router = label_of(pod, ROLE_LABEL) == ROUTER
+        # A Deployment replaces a failed pod and leaves it lying there.
+        is_live = not is_terminating(pod) and dig(pod, "status", "phase") not in ("Failed", "Succeeded")
+        if is_router and is_live and (trouble := diagnose(pod, observed.of_kind("Event"))):
+            yield trouble
+    if (failure := condition_of(deployment, "ReplicaFailure")).get("status") == "True":
+        yield Problem("Refused", f"the router's pods cannot be created: {failure.get('message')}", 0)
+
+    for rollout in rollouts:
+        if not rollout.is_complete:
+            num_done = sum(slot.is_done for slot in rollout.slots)
+            progress = (
+                f"{num_done} of {len(rollout.slots)} {rollout.role} workers of revision {rollout.target} are ready"
+            )
+            yield Problem("RollingOut" if rollout.is_replacing else "Starting", progress)
+    # A new router is not ready until it has seen a worker.
+    if any(rollout.slots for rollout in rollouts) and not _is_rolled_out(deployment):
+        yield Problem("Starting", "waiting for the routers")
+
+
+def _is_rolled_out(deployment: Manifest) -> bool:
+    status = deployment.get("status", {})
+    return status.get("observedGeneration", -1) == dig(deployment, "metadata", "generation") and all(
+        status.get(count) == deployment["spec"]["replicas"]
+        for count in ("replicas", "updatedReplicas", "readyReplicas")
+    )
+
+
+def _conditions(resource: Manifest, now: datetime, outage: Problem | None, problem: Problem | None) -> list[Condition]:
+    def condition(condition_type: str, is_true: bool, cause: Problem) -> Condition:
+        previous = condition_of(resource, condition_type)
+        is_unchanged = previous.get("status") == str(is_true)
+        if condition_type == "Reconciling":  # its time is how long this one problem has lasted
+            is_unchanged = _continues(previous, cause, resource)
+        return Condition(
+            type=condition_type,
+            status="True" if is_true else "False",
+            reason=cause.reason,
+            message=cause.message[:_MAX_MESSAGE_CHARS],
+            last_transition_time=previous["lastTransitionTime"] if is_unchanged else timestamp(now),
+            observed_generation=resource["metadata"]["generation"],
+        )
+
+    conditions = [
+        condition("Available", not outage, outage or Problem("Serving", "the service takes requests")),
+        condition("Ready", not problem, problem or Problem("Complete", "all pods run the requested revision")),
+    ]
+    if problem:
+        conditions.append(
+            condition("Stalled" if _has_stalled(resource, now, problem) else "Reconciling", True, problem)
+        )
+    return conditions
+
+
+def _has_stalled(resource: Manifest, now: datetime, problem: Problem) -> bool:
+    if _continues(condition_of(resource, "Stalled"), problem, resource):
+        return True
+    reconciling = condition_of(resource, "Reconciling")
+    lasted_s = (
+        seconds_since(reconciling["lastTransitionTime"], now) if _continues(reconciling, problem, resource) else 0
+    )
+    return lasted_s >= problem.patience_s
+
+
+def _continues(previous: Manifest, problem: Problem, resource: Manifest) -> bool:
+    is_same_spec = previous.get("observedGeneration") == resource["metadata"]["generation"]
+    return bool(is_same_spec and previous["reason"] == problem.reason)

@@ -1,0 +1,58 @@
+"""Checks a resource's `options` against the runtime's own option model."""
+
+from typing import Any
+
+from splitserve.errors import OptionError
+from splitserve.options import ServeOptions, flatten, from_mapping, to_argv
+from splitserve.options.parsing import canonical_name
+from splitserve_operator.resource.errors import InvalidResource
+from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
+
+_WIRED = "the operator connects the pods itself"
+_WORKER_KEY = "the workers' key is in the service's Secret"
+_OWNED_BY_OPERATOR = {
+    "model_path": "use spec.model.uri",
+    "revision": "use spec.model.revision",
+    "served_model_name": "use spec.model.name",
+    "device": "use spec.runtime.accelerator",
+    "base_gpu_id": "each worker is given its GPU",
+    "api_key": "use spec.router.apiKeySecretRef",
+    "api_key_file": "use spec.router.apiKeySecretRef",
+    "admin_api_key": _WORKER_KEY,
+    "admin_api_key_file": _WORKER_KEY,
+    "disaggregation_mode": "use spec.prefill and spec.decode",
+    "disaggregation_bootstrap_port": _WIRED,
+    "host": _WIRED,
+    "port": _WIRED,
+    "engine_port": _WIRED,
+    "replica_slot": _WIRED,
+    "cluster_secret_file": _WIRED,
+    "allow_unauthenticated_peers": _WIRED,
+}
+
+
+def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
+    """The options that the user set for `role`, with one spelling for each name and each value."""
+    given = _by_canonical_name(spec.runtime.options, "runtime") | _by_canonical_name(spec.roles[role].options, role)
+    try:
+        values = flatten(from_mapping(ServeOptions, given | {"model_path": spec.model.uri}))
+    except OptionError as error:
+        section = role if spec.roles[role].options else "runtime"
+        raise InvalidResource(("spec", section, "options"), str(error)) from None
+    return {name: values[name] for name in sorted(given)}
+
+
+def _by_canonical_name(options: dict[str, Any], section: str) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for spelling, value in options.items():
+        try:
+            name = canonical_name(ServeOptions, spelling)
+            if name in _OWNED_BY_OPERATOR:
+                raise OptionError(f"cannot be set here: {_OWNED_BY_OPERATOR[name]}")
+            if name in checked:
+                raise OptionError("is set twice, under two spellings")
+            to_argv(ServeOptions, {name: value})
+        except OptionError as error:
+            raise InvalidResource(("spec", section, "options", spelling), str(error)) from None
+        checked[name] = value
+    return checked

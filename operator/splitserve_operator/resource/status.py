@@ -1,0 +1,53 @@
+"""What the operator reports about an InferenceService and a PodSet."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from splitserve_operator.resource.spec import Schema
+
+
+class Report(Schema):
+    """Built in Python, and read back from statuses that another release may have written."""
+
+    model_config = ConfigDict(populate_by_name=True, extra="ignore")
+
+
+class Condition(Report):
+    type: str = Field(description="Available, Ready, Reconciling or Stalled.")
+    status: Literal["True", "False"]
+    reason: str
+    message: str
+    last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
+    observed_generation: int
+
+
+class Counts(Report):
+    replicas: int = Field(description="How many pods there should be.")
+    ready_replicas: int = Field(description="How many serve, of any revision.")
+    updated_replicas: int = Field(description="How many are of the requested revision.")
+    summary: str = Field(description="Ready and wanted pods, as in 1/2.")
+
+
+class ServiceStatus(Report):
+    # With no default, kstatus would take a resource that the operator has not seen yet for a healthy one.
+    observed_generation: int = Field(default=-1, description="The generation that this status describes.")
+    conditions: list[Condition] = Field(
+        default=[], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    url: str | None = Field(default=None, description="Where clients in the cluster reach the service.")
+    prefill: Counts | None = None
+    decode: Counts | None = None
+    router: Counts | None = None
+
+
+class PodSetStatus(Report):
+    observed_generation: int = Field(default=-1, description="The generation that this status describes.")
+    replicas: int | None = Field(default=None, description="How many slots have a pod.")
+    ready_replicas: int | None = Field(default=None, description="How many slots have a pod that serves.")
+    updated_replicas: int | None = Field(
+        default=None, description="How many slots have a pod of the requested revision."
+    )
+    selector: str | None = Field(default=None, description="The pods' label selector, for autoscalers.")
+    proven_revision: str | None = Field(default=None, description="The last revision that served in every slot.")
+    last_incarnation: int | None = Field(default=None, description="The highest number that has ended a pod's name.")
