@@ -1,0 +1,106 @@
+"""The KV cache as the scheduler sees it: pages for tokens, shared where prefixes are equal."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from splitserve.cache.groups import CacheGroup
+from splitserve.cache.pool import PageIds, PagePool
+from splitserve.cache.radix import Node, RadixTree
+
+TokenIds: TypeAlias = "array[int]"  # of type "I"; their bytes are the keys of the radix tree
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """One request's pages. It holds a reference to each, and a pin on its longest prefix in the tree."""
+
+    page_tables: list[PageIds]  # per group
+    prefix: Node
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.page_tables[0])
+
+
+class KvCache:
+    """Counts are in pages of one group: with full attention, every group needs a page for the same tokens."""
+
+    def __init__(self, groups: Sequence[CacheGroup], page_size: int, *, reuse_prefixes: bool) -> None:
+        self.page_size = page_size
+        self._pools = [PagePool(group.num_pages) for group in groups]
+        self._smallest_pool = min(self._pools, key=lambda pool: pool.num_free)
+        self.num_pages = self._smallest_pool.num_free
+        self._tree = RadixTree(self._pools, page_size * array("I").itemsize)
+        self._reuse_prefixes = reuse_prefixes
+
+    @property
+    def num_evictable_pages(self) -> int:
+        return self._tree.num_evictable_pages
+
+    @property
+    def num_available_pages(self) -> int:
+        return self._smallest_pool.num_free + self._tree.num_evictable_pages
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def count_cached_tokens(self, token_ids: TokenIds) -> int:
+        """How many of these tokens `allocate` would find."""
+        prefix = self._pin_prefix(token_ids)
+        self._tree.unpin(prefix)
+        return prefix.depth * self.page_size
+
+    def allocate(self, token_ids: TokenIds, num_spare_pages: int) -> Allocation | None:
+        """Pages for all these tokens, cached ones first, or None if that would not leave the spare ones."""
+        prefix = self._pin_prefix(token_ids)
+        num_new_pages = self.pages_for(len(token_ids)) - prefix.depth
+        if num_new_pages + num_spare_pages > self.num_available_pages:
+            self._tree.unpin(prefix)
+            return None
+        allocation = Allocation(self._tree.page_ids_to(prefix), prefix)
+        for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
+            pool.share(page_table)
+        self.grow(allocation, num_new_pages)
+        return allocation
+
+    def grow(self, allocation: Allocation, num_pages: int) -> bool:
+        """Add pages, evicting cached ones as needed. False if there are too few."""
+        num_missing = num_pages - self._smallest_pool.num_free
+        if num_missing > self._tree.num_evictable_pages:
+            return False
+        if num_missing > 0:
+            self._tree.evict(num_missing)
+        for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
+            page_table.extend(pool.allocate(num_pages))
+        return True
+
+    def publish(self, allocation: Allocation, token_ids: TokenIds, num_tokens: int) -> None:
+        """Let others hit the full pages of the first `num_tokens`. Where the tree has a twin already, it keeps that."""
+        end = num_tokens // self.page_size
+        if not self._reuse_prefixes or end <= allocation.prefix.depth:
+            return
+        prefix = self._tree.descend(allocation.prefix, self._key(token_ids, allocation.prefix.depth, end))
+        if prefix.depth < end:
+            page_ids = [page_table[prefix.depth : end] for page_table in allocation.page_tables]
+            prefix = self._tree.attach(prefix, self._key(token_ids, prefix.depth, end), page_ids)
+        allocation.prefix = prefix
+
+    def release(self, allocation: Allocation) -> None:
+        self._tree.unpin(allocation.prefix)
+        for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
+            pool.release(page_table)
+
+    def flush(self) -> None:
+        self._tree.evict(self._tree.num_evictable_pages)
+
+    def check_idle(self) -> None:
+        self._tree.check_idle()
+
+    def _pin_prefix(self, token_ids: TokenIds) -> Node:
+        # The last token is always computed, because the next one is sampled from its logits.
+        return self._tree.descend(self._tree.root, self._key(token_ids, 0, (len(token_ids) - 1) // self.page_size))
+
+    def _key(self, token_ids: TokenIds, first_page: int, end_page: int) -> bytes:
+        return token_ids[first_page * self.page_size : end_page * self.page_size].tobytes()

@@ -1,0 +1,69 @@
+"""Builds an engine from its options: the only place that knows all of its parts."""
+
+import socket
+import uuid
+from contextlib import ExitStack
+
+from splitserve.engine.bundle import pack_bundle, read_chat_template
+from splitserve.engine.inbox import Inbox
+from splitserve.engine.lifeline import Launch
+from splitserve.engine.link import Link
+from splitserve.engine.listeners import open_bootstrap_listener, peer_address
+from splitserve.engine.loop import EngineLoop
+from splitserve.engine.monitor import Monitor
+from splitserve.engine.router_socket import RouterSocket
+from splitserve.options import ServeOptions
+from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendBundle
+from splitserve.protocol.secret import ClusterSecret
+from splitserve.runner.startup import StartedRunner, start_runner
+from splitserve.scheduler.scheduler import Scheduler
+from splitserve.transfer.copier import PageCopier
+from splitserve.transfer.handoff import LocalEnd
+from splitserve.transfer.peer import PeerTransfers
+
+
+def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None]:
+    """The loop, ready to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
+    options = launch.options
+    secret = ClusterSecret.load(options.cluster.cluster_secret_file)
+    chat_template = read_chat_template(options.frontend)
+    router, engine_port, bootstrap_listener = RouterSocket(launch.endpoint), None, None
+    if launch.serve_peers:
+        address = peer_address(options.http.host, options.cluster)
+        if options.handoff.role == "prefill":
+            bootstrap_listener = open_bootstrap_listener(address, options.handoff.disaggregation_bootstrap_port)
+        engine_port = router.listen_to_peers(address, options.cluster.engine_port, secret)
+    started = start_runner(options.model, options.runner, options.scheduler)
+    on_stop.callback(router.close_for_good)
+    bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
+    return connect_parts(options, started, bundle, router, secret, bootstrap_listener), engine_port
+
+
+def connect_parts(
+    options: ServeOptions,
+    started: StartedRunner,
+    bundle: FrontendBundle,
+    router: RouterSocket,
+    secret: ClusterSecret,
+    bootstrap_listener: socket.socket | None,
+) -> EngineLoop:
+    capacity, inbox = started.runner.capacity, Inbox()
+    copier = PageCopier(started.page_memory, capacity.groups, capacity.page_size)
+    local_end = LocalEnd(started.model, copier, secret, options.handoff.disaggregation_timeout)
+    transfers = PeerTransfers(local_end, bootstrap_listener, inbox.wake)
+    scheduler = Scheduler(capacity, started.model.vocab_size, options.scheduler, transfers)
+    info = EngineInfo(
+        protocol_version=PROTOCOL_VERSION,
+        engine_id=uuid.uuid4().hex,
+        role=options.handoff.role,
+        dp_rank=options.cluster.replica_slot,
+        model=started.model,
+        page_size=capacity.page_size,
+        max_total_num_tokens=scheduler.limits.max_total_tokens,
+        bootstrap_port=bootstrap_listener.getsockname()[1] if bootstrap_listener else None,
+    )
+    monitor = Monitor(info.engine_id, scheduler, options.scheduler.decode_log_interval)
+    link = Link(router, inbox, info, bundle, monitor.status)
+    link.start()
+    depth = 1 if options.scheduler.disable_overlap_schedule else 2
+    return EngineLoop(inbox, link, scheduler, started.runner, transfers, monitor, depth)

@@ -1,0 +1,83 @@
+"""The engine's one loop. It keeps `depth` steps in flight, so the device has its next step before it ends this one."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from splitserve.engine.inbox import Command, Inbox, Lapsed
+from splitserve.engine.link import Link
+from splitserve.engine.monitor import Monitor
+from splitserve.protocol.messages import Abort, CallResult, CancelHandoff, FlushCache, Submit, SubmitBatch
+from splitserve.scheduler.request import RequestKey
+from splitserve.scheduler.scheduler import Scheduler
+from splitserve.scheduler.step import PendingStep, Runner
+from splitserve.scheduler.transfers import Transfers
+
+
+@dataclass
+class EngineLoop:
+    inbox: Inbox
+    link: Link
+    scheduler: Scheduler
+    runner: Runner
+    transfers: Transfers
+    monitor: Monitor
+    depth: int
+    in_flight: deque[PendingStep] = field(default_factory=deque)
+
+    def run(self) -> NoReturn:
+        while True:
+            self._wait_for_work()
+            while self.turn():
+                pass
+
+    def turn(self) -> bool:
+        """False when nothing more can happen until a message or a transfer event comes."""
+        for frontend, command in self.inbox.drain():
+            self._handle(frontend, command)
+        self.scheduler.on_transfers(self.transfers.poll())
+        self.link.send_outputs(self.scheduler.take_outputs())
+        if plan := self.scheduler.plan_step():
+            self.in_flight.append(self.runner.submit(plan))
+        if not self.in_flight:
+            return False
+        if not plan or len(self.in_flight) == self.depth:
+            self._commit_oldest()
+        return True
+
+    def _commit_oldest(self) -> None:
+        self.scheduler.commit(self.in_flight.popleft().result())
+        self.link.send_outputs(self.scheduler.take_outputs())
+        self.monitor.on_step()
+
+    def _wait_for_work(self) -> None:
+        if self.scheduler.is_idle:
+            self.scheduler.check_idle()
+        self.monitor.on_wait()
+        self.inbox.wait()
+        self.monitor.on_wake()
+
+    def _handle(self, frontend: bytes, command: Command) -> None:
+        match command:
+            case Submit():
+                self.scheduler.add(frontend, command)
+            case SubmitBatch(submits):
+                for submit in submits:
+                    self.scheduler.add(frontend, submit)
+            case Abort(rid, attempt):
+                self.scheduler.abort(RequestKey(frontend, rid, attempt))
+            case CancelHandoff(rid, attempt):
+                self.scheduler.cancel_load(RequestKey(frontend, rid, attempt), "the frontend says that it is gone")
+            case FlushCache(call_id):
+                self.link.send(frontend, self._flush_cache(call_id))
+            case Lapsed():
+                self.scheduler.fail_frontend(frontend, "the engine heard no heartbeat from this request's frontend")
+
+    def _flush_cache(self, call_id: int) -> CallResult:
+        # A caller that has seen its last token takes the engine for idle, though a step past that may be in flight.
+        while self.in_flight:
+            self._commit_oldest()
+        if not self.scheduler.is_idle:
+            return CallResult(call_id, ok=False, message="the engine has requests; flush its cache when it is idle")
+        self.scheduler.cache.flush()
+        return CallResult(call_id, ok=True)

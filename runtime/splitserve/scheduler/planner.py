@@ -1,0 +1,121 @@
+"""Spends a step's token budget: on running requests first, then on waiting ones in their order.
+
+There are no prefill and decode modes. A step moves some requests' scheduled tokens toward their known ones.
+"""
+
+from splitserve.cache.kv import KvCache
+from splitserve.protocol.messages import CachedTokens
+from splitserve.scheduler.batch import Batch
+from splitserve.scheduler.counters import Counters
+from splitserve.scheduler.request import Direction, Request
+from splitserve.scheduler.seats import Seats
+from splitserve.scheduler.transfers import Lease, Transfers
+from splitserve.scheduler.waiting import WaitingQueue
+
+
+class Planner:
+    def __init__(
+        self, cache: KvCache, seats: Seats, waiting: WaitingQueue, transfers: Transfers, counters: Counters
+    ) -> None:
+        self._cache = cache
+        self._seats = seats
+        self._waiting = waiting
+        self._transfers = transfers
+        self._counters = counters
+        self._running: dict[Request, None] = {}  # oldest first
+        self._loading: dict[Request, None] = {}  # seated, and waiting for their KV to arrive
+
+    def fill(self, batch: Batch) -> None:
+        starved = self._add_running(batch)
+        # Pages that are about to come back may be enough, so wait for those before preempting anyone else.
+        while starved and not self._seats.expects_returns:
+            self._preempt_youngest()
+            starved = self._add_each(batch, [request for request in starved if request in self._running])
+        if not starved:
+            self._admit_waiting(batch)
+        # Only now, so that no entry reads KV that another entry of the same step writes.
+        for request in batch.prefilling:
+            self._seats.publish(request)
+
+    def resume_loaded(self, request: Request) -> None:
+        del self._loading[request]
+        self._running[request] = None
+        self._seats.publish(request)
+
+    def remove(self, request: Request) -> None:
+        """Plan no more steps for a request, wherever it is."""
+        self._waiting.discard(request)
+        self._running.pop(request, None)
+        self._loading.pop(request, None)
+        self._seats.give_up(request)
+
+    def _add_running(self, batch: Batch) -> list[Request]:
+        steady, others = [], []
+        for request in self._running:
+            if len(request.token_ids) - 1 <= request.num_scheduled_tokens < request.num_writable_tokens:
+                steady.append(request)
+            elif request.num_scheduled_tokens < request.max_computed_tokens:
+                others.append(request)
+        batch.add_steady(steady)
+        # Answers in progress go ahead of a long prompt, which would leave them no budget.
+        others.sort(key=lambda request: request.num_due_tokens > 1)
+        return self._add_each(batch, others)
+
+    def _add_each(self, batch: Batch, requests: list[Request]) -> list[Request]:
+        """Returns those for which there is budget, but no page."""
+        starved = []
+        for request in requests:
+            if not batch.num_free_tokens:
+                break
+            assert request.seat is not None
+            allocation = request.seat.allocation
+            has_slot = request.num_scheduled_tokens < allocation.num_pages * self._cache.page_size
+            if has_slot or self._cache.grow(allocation, 1):
+                batch.add(request)
+            else:
+                starved.append(request)
+        return starved
+
+    def _preempt_youngest(self) -> None:
+        # A request that is being stored cannot let go of its pages. It never starves either, so there is another.
+        victim = next(request for request in reversed(self._running) if request.transfer is None)
+        self.remove(victim)
+        self._waiting.put_first(victim)
+        victim.num_preemptions += 1
+        self._counters.num_preemptions += 1
+
+    def _admit_waiting(self, batch: Batch) -> None:
+        if self._waiting.first is None or not self._seats.has_free_row:
+            return
+        num_spare_pages = self._seats.headroom_pages([*self._running, *self._loading])
+        while (request := self._waiting.first) and self._can_begin(request, batch):
+            num_spare_pages += self._seats.headroom_pages([request])
+            # Alone, a request needs no headroom: it was checked to fit the pool.
+            if not self._seats.take(request, num_spare_pages if self._running or self._loading else 0):
+                return
+            self._waiting.discard(request)
+            self._begin(request, batch)
+
+    def _can_begin(self, request: Request, batch: Batch) -> bool:
+        is_still_seated = request.seat is not None  # preempted, with a step in flight
+        if is_still_seated or not self._seats.has_free_row:
+            return False
+        if request.transfer is Direction.LOAD or len(request.token_ids) <= batch.num_free_tokens:
+            return True
+        # A prompt is cut only if it would not fit the next step either, in place of this step's prompts.
+        num_due_tokens = len(request.token_ids) - self._cache.count_cached_tokens(request.token_ids)
+        fits_next_step = num_due_tokens <= batch.num_free_tokens + batch.num_prefill_tokens
+        return num_due_tokens <= batch.num_free_tokens or (batch.num_free_tokens > 0 and not fits_next_step)
+
+    def _begin(self, request: Request, batch: Batch) -> None:
+        assert request.seat is not None
+        if request.cached_tokens is None:
+            request.cached_tokens = CachedTokens(device=min(request.num_scheduled_tokens, request.num_prompt_tokens))
+            self._counters.num_prompt_tokens += request.num_prompt_tokens
+            self._counters.num_cached_tokens += request.cached_tokens.device
+        if request.transfer is Direction.LOAD:
+            self._loading[request] = None
+            self._transfers.load(request, Lease(request.seat.allocation.page_tables, request.num_scheduled_tokens))
+        else:
+            self._running[request] = None
+            batch.add(request)

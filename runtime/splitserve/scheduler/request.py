@@ -1,0 +1,88 @@
+"""A request inside an engine: its tokens, and how far their KV has come."""
+
+from array import array
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from splitserve.cache.kv import Allocation
+from splitserve.protocol.messages import CachedTokens, Finish, Output, Submit
+
+
+class RequestKey(NamedTuple):
+    frontend: bytes
+    rid: str
+    attempt: int
+
+
+class Direction(Enum):
+    LOAD = auto()  # its KV comes from elsewhere
+    STORE = auto()  # its KV and its next token go elsewhere, and it ends there
+
+
+class Seat(NamedTuple):
+    """What an admitted request holds."""
+
+    row: int
+    allocation: Allocation
+
+
+class Request:
+    def __init__(self, frontend: bytes, submit: Submit) -> None:
+        """Raises `OverflowError` for a token id that is negative or beyond 32 bits."""
+        inputs = submit.request
+        self.frontend, self.rid, self.attempt = frontend, submit.rid, submit.attempt
+        self.sampling = inputs.sampling
+        self.handoff = submit.handoff
+        self.token_ids = array("I", inputs.prompt_ids)  # and the output, as far as the host has seen it
+        self.token_ids.extend(inputs.output_ids)
+        self.num_prompt_tokens = len(inputs.prompt_ids)
+        self._max_length = self.num_prompt_tokens + inputs.max_new_tokens
+        self._stop_token_ids = frozenset(inputs.stop_token_ids)
+
+        # Nothing is sampled from an answer's last token, so that one needs no KV.
+        self.max_computed_tokens = max(self._max_length - 1, len(self.token_ids))
+        self.num_scheduled_tokens = 0  # that have KV once the steps in flight are done
+        self.num_granted_pages = 0  # that its row's page table has; 0 until the row is set up
+        self.num_writable_tokens = 0  # what `num_scheduled_tokens` may reach with no further grant
+        self.seat: Seat | None = None
+        self.last_step = 0  # the number of the newest step that it is in
+        self.transfer: Direction | None = None  # from the look-up until the transfer has ended
+        self.cached_tokens: CachedTokens | None = None  # as of its first admission
+        self.num_preemptions = 0
+        self.is_finished = False
+
+        self._report_interval = submit.report_interval
+        self._num_initial_tokens = self._num_reported_tokens = len(self.token_ids)
+        self._next_report_length = len(self.token_ids) + 1
+
+    @property
+    def key(self) -> RequestKey:
+        return RequestKey(self.frontend, self.rid, self.attempt)
+
+    @property
+    def num_due_tokens(self) -> int:
+        """How many tokens a step could compute. If all known ones are scheduled, the device knows one more."""
+        return max(len(self.token_ids) - self.num_scheduled_tokens, 1)
+
+    def append(self, token_ids: Sequence[int]) -> Output | None:
+        """Take sampled tokens, up to the one that ends the answer. Returns an output if one is due."""
+        known = self.token_ids
+        for token_id in token_ids:
+            if len(known) < self._max_length:
+                known.append(token_id)
+            if len(known) == self._max_length:
+                return self.report(Finish(reason="length", num_preemptions=self.num_preemptions))
+            if token_id in self._stop_token_ids:
+                finish = Finish(reason="stop", matched_token_id=token_id, num_preemptions=self.num_preemptions)
+                return self.report(finish)
+        return self.report(None) if len(known) >= self._next_report_length else None
+
+    def report(self, finish: Finish | None) -> Output:
+        """All that the frontend has not been told yet."""
+        start = self._num_reported_tokens
+        self._num_reported_tokens = end = len(self.token_ids)
+        self._next_report_length = end + self._report_interval
+        cached_tokens = self.cached_tokens if start == self._num_initial_tokens else None
+        position = start - self.num_prompt_tokens
+        return Output(self.rid, self.attempt, position, self.token_ids[start:].tolist(), finish, cached_tokens)

@@ -1,0 +1,185 @@
+"""The life of each request in an engine, from its arrival to its last output."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from splitserve.cache.kv import KvCache
+from splitserve.options import SchedulerOptions
+from splitserve.protocol.messages import Finish, Output, Submit
+from splitserve.scheduler.batch import Batch
+from splitserve.scheduler.counters import Counters
+from splitserve.scheduler.planner import Planner
+from splitserve.scheduler.request import Direction, Request, RequestKey
+from splitserve.scheduler.seats import Seats
+from splitserve.scheduler.step import Capacity, StepPlan, StepResult
+from splitserve.scheduler.transfers import Ended, Lease, TransferEvent, Transfers
+from splitserve.scheduler.validation import InvalidRequestError, RequestLimits, checked_request
+from splitserve.scheduler.waiting import WaitingQueue
+
+logger = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """Each plan must be submitted before the next call, and results must be committed in the order of their plans."""
+
+    def __init__(self, capacity: Capacity, vocab_size: int, options: SchedulerOptions, transfers: Transfers) -> None:
+        self.cache = KvCache(capacity.groups, capacity.page_size, reuse_prefixes=not options.disable_radix_cache)
+        self.limits = RequestLimits(vocab_size, capacity.context_length, self.cache.num_pages * capacity.page_size)
+        self.waiting = WaitingQueue(options.max_queued_requests)
+        self.counters = Counters()
+        self._capacity = capacity
+        self._transfers = transfers
+        self._seats = Seats(capacity.num_rows, self.cache)
+        self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.counters)
+        self._requests: dict[RequestKey, Request] = {}
+        self._in_flight: deque[Batch] = deque()
+        self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._requests or self._in_flight or self._seats.expects_returns)
+
+    def add(self, frontend: bytes, submit: Submit) -> None:
+        try:
+            request = checked_request(frontend, submit, self.limits)
+        except InvalidRequestError as error:
+            self._refuse(frontend, submit, 400, str(error))
+            return
+        if request.key in self._requests:
+            self._refuse(frontend, submit, 400, f"rid: attempt {submit.attempt} of {submit.rid!r} is already running")
+        elif self.waiting.is_full:
+            self._refuse(frontend, submit, 503, f"the queue is full with {len(self.waiting)} requests; try again later")
+        else:
+            self._enqueue(request)
+
+    def abort(self, key: RequestKey) -> None:
+        if request := self._requests.get(key):
+            self._end(request, Finish(reason="abort"))
+
+    def fail_frontend(self, frontend: bytes, message: str) -> None:
+        """End all of a frontend's requests with an error that lets it resume them."""
+        for request in [request for request in self._requests.values() if request.frontend == frontend]:
+            self._end(request, Finish(reason="error", status_code=503, message=message))
+
+    def cancel_load(self, key: RequestKey, reason: str) -> None:
+        request = self._requests.get(key)
+        if request and request.transfer is Direction.LOAD:
+            self._transfers.cancel(request, reason)
+
+    def on_transfers(self, events: Iterable[TransferEvent]) -> None:
+        for event in events:
+            if isinstance(event, Ended):
+                self._on_transfer_ended(event)
+            elif not event.request.is_finished:
+                self.waiting.line_up(event.request)
+
+    def plan_step(self) -> StepPlan | None:
+        """None means that nothing can be computed before the next commit, transfer event or request."""
+        batch = Batch(self._seats.num_retired_steps + len(self._in_flight) + 1, self._capacity)
+        self._planner.fill(batch)
+        if not batch.requests:
+            return None
+        self._in_flight.append(batch)
+        return batch.to_plan()
+
+    def commit(self, result: StepResult) -> None:
+        batch = self._in_flight.popleft()
+        self._seats.retire_step()
+        for request, length, token_ids in zip(batch.requests, batch.lengths, result.token_ids, strict=True):
+            if request.is_finished:
+                continue  # it ended after this step was planned
+            if request.transfer is not None:
+                self._store(request, length, token_ids)
+            elif length == len(request.token_ids):
+                self._append(request, token_ids)
+        self.counters.num_steps += 1
+        self.counters.num_graph_steps += result.used_graph
+        self.counters.num_computed_tokens += self._capacity.max_step_tokens - batch.num_free_tokens
+
+    def take_outputs(self) -> dict[bytes, list[Output]]:
+        """What there is to tell each frontend since the last call."""
+        outputs, self._outputs = self._outputs, defaultdict(list)
+        return outputs
+
+    def check_idle(self) -> None:
+        """Raises `PoolCorruptedError` if an idle scheduler has lost track of a row or a page."""
+        self._seats.check_idle()
+
+    def _refuse(self, frontend: bytes, submit: Submit, status_code: int, message: str) -> None:
+        finish = Finish(reason="error", status_code=status_code, message=message)
+        self._outputs[frontend].append(Output(submit.rid, submit.attempt, len(submit.request.output_ids), [], finish))
+
+    def _enqueue(self, request: Request) -> None:
+        self._requests[request.key] = request
+        self.waiting.park(request)
+        request.transfer = self._transfers.look_up(request)
+        if request.transfer is None:
+            self.waiting.line_up(request)
+        elif request.transfer is Direction.STORE:
+            request.max_computed_tokens = len(request.token_ids)
+
+    def _append(self, request: Request, token_ids: Sequence[int]) -> None:
+        self.counters.num_generated_tokens += len(token_ids)
+        if output := request.append(token_ids):
+            self._outputs[request.frontend].append(output)
+            if output.finish is not None:
+                self._forget(request)
+
+    def _end(self, request: Request, finish: Finish) -> None:
+        self._outputs[request.frontend].append(request.report(replace(finish, num_preemptions=request.num_preemptions)))
+        self._forget(request)
+
+    def _forget(self, request: Request) -> None:
+        request.is_finished = True
+        del self._requests[request.key]
+        if request.transfer is not None:
+            self._transfers.cancel(request, "the request was aborted")
+        self._planner.remove(request)
+
+    def _store(self, request: Request, length: int, token_ids: Sequence[int]) -> None:
+        assert request.seat is not None
+        is_complete = length == len(request.token_ids)
+        lease = Lease(request.seat.allocation.page_tables, length, token_ids[0] if is_complete else None)
+        self._transfers.store(request, lease)
+        if is_complete:
+            self._planner.remove(request)
+
+    def _on_transfer_ended(self, event: Ended) -> None:
+        request = event.request
+        direction, request.transfer = request.transfer, None
+        if request.is_finished:
+            self._seats.reclaim(request)
+        elif direction is Direction.LOAD:
+            self._on_load_ended(event)
+        elif event.error is None:
+            self._end(request, Finish(reason="handed_off"))
+        else:
+            logger.warning("Request %r was not handed off: %s", request.rid, event.error)
+            self._end(request, Finish(reason="error", status_code=503, message=f"the handoff failed: {event.error}"))
+
+    def _on_load_ended(self, event: Ended) -> None:
+        """A failed load is a cache miss: whatever did not arrive is computed here."""
+        request = event.request
+        if event.error is not None:
+            logger.warning("Request %r prefills here, as its %s failed: %s", request.rid, event.source, event.error)
+            self.counters.num_failed_loads += 1
+        if request.seat is None:
+            self.waiting.line_up(request)
+            return
+        # With no sample to go on from, the last token has to be computed again for its logits.
+        num_usable_tokens = len(request.token_ids) - (event.next_token_id is None)
+        request.num_scheduled_tokens = max(request.num_scheduled_tokens, min(event.num_tokens, num_usable_tokens))
+        assert request.cached_tokens is not None
+        num_loaded = min(request.num_scheduled_tokens, request.num_prompt_tokens) - request.cached_tokens.device
+        request.cached_tokens = replace(request.cached_tokens, **{event.source: num_loaded})
+        self.counters.num_cached_tokens += num_loaded
+        self._planner.resume_loaded(request)
+        if event.next_token_id is not None:
+            self._append(request, [event.next_token_id])

@@ -1,0 +1,77 @@
+"""Who holds which row and pages, and when they come back."""
+
+from collections.abc import Iterable
+
+from splitserve.cache.kv import KvCache
+from splitserve.cache.pool import PoolCorruptedError
+from splitserve.scheduler.request import Request, Seat
+
+MAX_HEADROOM_TOKENS = 256
+
+
+class Seats:
+    def __init__(self, num_rows: int, cache: KvCache) -> None:
+        self.num_retired_steps = 0
+        self._cache = cache
+        self._num_rows = num_rows
+        self._free_rows = list(reversed(range(num_rows)))
+        self._max_headroom_pages = cache.pages_for(MAX_HEADROOM_TOKENS)
+        self._leaving: dict[Request, Seat] = {}  # given up, but a step or a transfer may still touch them
+
+    @property
+    def has_free_row(self) -> bool:
+        return bool(self._free_rows)
+
+    @property
+    def expects_returns(self) -> bool:
+        return bool(self._leaving)
+
+    def headroom_pages(self, requests: Iterable[Request]) -> int:
+        """What admission leaves free for these to grow into: half of what each may yet need, up to a cap.
+
+        Most answers end early and not all at once, so reserving everything would waste the pool. Reserving nothing
+        would preempt a request, and admit it again, every few steps.
+        """
+        page_size, cap = self._cache.page_size, self._max_headroom_pages
+        growths = (request.max_computed_tokens - len(request.token_ids) for request in requests)
+        return sum(min(-(-num_tokens // (2 * page_size)), cap) for num_tokens in growths)
+
+    def take(self, request: Request, num_spare_pages: int) -> Seat | None:
+        """Seat a request, with pages for all its known tokens: once begun, a prompt never runs out of memory."""
+        allocation = self._cache.allocate(request.token_ids, num_spare_pages)
+        if allocation is None:
+            return None
+        request.seat = Seat(self._free_rows.pop(), allocation)
+        request.num_scheduled_tokens = allocation.prefix.depth * self._cache.page_size
+        request.num_granted_pages = request.num_writable_tokens = 0
+        return request.seat
+
+    def publish(self, request: Request) -> None:
+        """Offer a request's KV to later steps. They run in order, so KV that is still in flight is as good as there."""
+        assert request.seat is not None
+        num_tokens = min(request.num_scheduled_tokens, len(request.token_ids))
+        self._cache.publish(request.seat.allocation, request.token_ids, num_tokens)
+
+    def give_up(self, request: Request) -> None:
+        """The request gets no more steps in its seat, if it has one. The seat is freed once nothing touches it."""
+        if request.seat is not None:
+            self.publish(request)
+            self._leaving[request] = request.seat
+            self.reclaim(request)
+
+    def retire_step(self) -> None:
+        self.num_retired_steps += 1
+        for request in list(self._leaving):
+            self.reclaim(request)
+
+    def reclaim(self, request: Request) -> None:
+        if request in self._leaving and request.last_step <= self.num_retired_steps and request.transfer is None:
+            row, allocation = self._leaving.pop(request)
+            self._free_rows.append(row)
+            self._cache.release(allocation)
+            request.seat = None
+
+    def check_idle(self) -> None:
+        if len(self._free_rows) != self._num_rows:
+            raise PoolCorruptedError(f"{len(self._free_rows)} of {self._num_rows} rows are free, with no request left")
+        self._cache.check_idle()

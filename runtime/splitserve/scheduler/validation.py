@@ -1,0 +1,81 @@
+"""An engine's own check of each request: a bad one that reached the device would take its whole batch down."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.scheduler.request import Request
+
+
+class InvalidRequestError(ValueError):
+    """The message starts with the field that is at fault."""
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    vocab_size: int
+    context_length: int
+    max_total_tokens: int
+
+
+def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> Request:
+    inputs = submit.request
+    _require(submit.report_interval >= 1, "report_interval", submit.report_interval, "at least 1")
+    _check_lengths(inputs, limits)
+    _check_sampling(inputs.sampling)
+    _check_ids("stop_token_ids", inputs.stop_token_ids, limits.vocab_size)
+    # Prompts are long, so their ids are looked at one by one only when the packed form shows that one is wrong.
+    try:
+        request = Request(frontend, submit)
+    except OverflowError:
+        request = None
+    if request is None or np.asarray(request.token_ids).max() >= limits.vocab_size:
+        _check_ids("prompt_ids", inputs.prompt_ids, limits.vocab_size)
+        _check_ids("output_ids", inputs.output_ids, limits.vocab_size)
+    assert request is not None
+    return request
+
+
+def _check_lengths(inputs: GenerationRequest, limits: RequestLimits) -> None:
+    num_prompt_tokens, max_new_tokens = len(inputs.prompt_ids), inputs.max_new_tokens
+    if not num_prompt_tokens:
+        raise InvalidRequestError("prompt_ids: the prompt is empty")
+    _require(max_new_tokens >= 0, "max_new_tokens", max_new_tokens, "at least 0")
+    if inputs.output_ids and len(inputs.output_ids) >= max_new_tokens:
+        raise InvalidRequestError(
+            f"output_ids: {len(inputs.output_ids)} tokens leave nothing to do, as max_new_tokens is {max_new_tokens}"
+        )
+    for name, limit in (("context length", limits.context_length), ("KV pool", limits.max_total_tokens)):
+        # The device appends a sample to the prompt even when none is wanted.
+        if num_prompt_tokens >= limit:
+            raise InvalidRequestError(
+                f"prompt_ids: {num_prompt_tokens} tokens leave no room in the {name} of {limit}; shorten the prompt"
+            )
+        if num_prompt_tokens + max_new_tokens > limit:
+            raise InvalidRequestError(
+                f"max_new_tokens: {max_new_tokens} after a prompt of {num_prompt_tokens} tokens exceeds the {name} "
+                f"of {limit}; ask for at most {limit - num_prompt_tokens}"
+            )
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    _require(0 <= sampling.temperature < math.inf, "temperature", sampling.temperature, "finite and at least 0")
+    _require(sampling.top_k >= 0, "top_k", sampling.top_k, "at least 0")
+    _require(0 < sampling.top_p <= 1, "top_p", sampling.top_p, "in (0, 1]")
+    _require(0 <= sampling.min_p <= 1, "min_p", sampling.min_p, "in [0, 1]")
+    _require(0 <= sampling.seed < 2**64, "seed", sampling.seed, "in [0, 2**64)")
+    _require(0 <= sampling.sample_index < 2**31, "sample_index", sampling.sample_index, "in [0, 2**31)")
+
+
+def _check_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(f"{field}: {token_id} is outside the vocabulary of {vocab_size} tokens")
+
+
+def _require(holds: bool, field: str, value: float, expected: str) -> None:
+    if not holds:
+        raise InvalidRequestError(f"{field}: {value} is not {expected}")

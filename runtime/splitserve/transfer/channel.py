@@ -1,0 +1,135 @@
+"""One TCP connection between two engines: frames and raw bytes, with a deadline on every wait."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+import msgspec
+
+from splitserve.transfer.frames import MAX_FRAME_BYTES, AnyFrame, Frame, HandoffError, KeepAlive, Refused
+
+LENGTH_BYTES = 4
+MAX_KEEP_ALIVE_INTERVAL_S = 1.0
+
+Expected = TypeVar("Expected", bound=Frame)
+
+
+class Channel:
+    def __init__(self, connection: socket.socket, timeout_s: float) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._timeout_s = timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._send_lock = asyncio.Lock()
+
+    @classmethod
+    async def connect(cls, host: str, port: int, timeout_s: float) -> "Channel":
+        try:
+            async with asyncio.timeout(timeout_s):
+                return cls(await _connect(host, port), timeout_s)
+        except TimeoutError:
+            raise HandoffError(f"{host!r} did not answer on port {port} in {timeout_s:g} s") from None
+        except (OSError, ValueError) as error:
+            raise HandoffError(f"cannot connect to {host!r} on port {port}: {error}") from None
+
+    def close(self) -> None:
+        # A cancelled wait unregisters only on the loop's next turn, when another socket may have this descriptor.
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+
+    async def send(self, frame: Frame, payload: memoryview | None = None) -> None:
+        body = msgspec.msgpack.encode(frame)
+        async with self._deadline(), self._send_lock:
+            await self._loop.sock_sendall(self._socket, len(body).to_bytes(LENGTH_BYTES) + body)
+            if payload is not None:
+                await self._loop.sock_sendall(self._socket, payload.cast("B"))
+
+    async def refuse(self, reason: str) -> HandoffError:
+        """Tell the peer why this ends, if it still listens. Returns the error to raise on this side."""
+        with contextlib.suppress(HandoffError):
+            await self.send(Refused(reason))
+        return HandoffError(reason)
+
+    async def receive(self, *expected: type[Expected], after_keep_alives: bool = False) -> Expected:
+        frame = await self._receive_frame()
+        while after_keep_alives and isinstance(frame, KeepAlive):
+            frame = await self._receive_frame()
+        if isinstance(frame, Refused):
+            raise HandoffError(f"the peer refused: {frame.reason!r}")
+        if not isinstance(frame, expected):
+            raise HandoffError(f"the peer sent {type(frame).__name__} out of turn")
+        return frame
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        async with self._deadline():
+            while buffer:
+                num_bytes = await self._loop.sock_recv_into(self._socket, buffer)
+                if not num_bytes:
+                    raise HandoffError("the peer closed the connection")
+                buffer = buffer[num_bytes:]
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Show the peer that this end is only queued or slow, not dead."""
+        task = asyncio.create_task(self._send_keep_alives())
+        try:
+            yield
+            async with self._send_lock:  # so that no frame is cut in two
+                task.cancel()
+        finally:
+            task.cancel()
+
+    async def _send_keep_alives(self) -> None:
+        with contextlib.suppress(HandoffError):  # whoever is receiving reports the broken connection
+            while True:
+                await asyncio.sleep(min(self._timeout_s / 4, MAX_KEEP_ALIVE_INTERVAL_S))
+                await self.send(KeepAlive())
+
+    async def _receive_frame(self) -> Frame:
+        length = int.from_bytes(await self._receive_bytes(LENGTH_BYTES))
+        if length > MAX_FRAME_BYTES:
+            raise HandoffError(f"the peer sent a frame of {length} bytes, and the limit is {MAX_FRAME_BYTES}")
+        try:
+            frame: Frame = msgspec.msgpack.decode(await self._receive_bytes(length), type=AnyFrame)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise HandoffError("the peer sent a frame that is not of this protocol") from None
+        return frame
+
+    async def _receive_bytes(self, num_bytes: int) -> bytearray:
+        buffer = bytearray(num_bytes)
+        await self.receive_into(memoryview(buffer))
+        return buffer
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except TimeoutError:
+            raise HandoffError(f"the peer was silent for {self._timeout_s:g} s") from None
+        except OSError as error:
+            raise HandoffError(f"the connection broke: {error.strerror}") from None
+
+
+async def _connect(host: str, port: int) -> socket.socket:
+    if not 0 < port < 2**16:
+        raise ValueError("no such port")
+    loop = asyncio.get_running_loop()
+    failure = OSError("the name has no address")
+    for family, kind, protocol, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(socket.socket(family, kind, protocol))
+            on_failure.callback(loop.remove_writer, connection)
+            connection.setblocking(False)
+            try:
+                await loop.sock_connect(connection, address)
+            except OSError as error:
+                failure = error
+                continue
+            on_failure.pop_all()
+            return connection
+    raise failure

@@ -1,0 +1,44 @@
+"""Copies pages out of and into the pool in bounded batches, on threads that may block."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from splitserve.cache.groups import CacheGroup
+from splitserve.transfer.frames import MAX_BATCH_BYTES
+from splitserve.transfer.memory import PageMemory
+
+NUM_THREADS = 2
+
+Result = TypeVar("Result")
+
+
+class PageCopier:
+    def __init__(self, memory: PageMemory, groups: Sequence[CacheGroup], page_size: int) -> None:
+        self.groups = groups
+        self.page_size = page_size
+        self._memory = memory
+        self._threads = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="page-copier")
+
+    def max_batch_pages(self, group: int) -> int:
+        return max(MAX_BATCH_BYTES // self.groups[group].page_bytes, 1)
+
+    async def read(self, group: int, page_ids: Sequence[int]) -> memoryview:
+        return await self._run_to_end(lambda: self._memory.read_pages(group, page_ids))
+
+    async def write(self, group: int, page_ids: Sequence[int], data: memoryview) -> None:
+        await self._run_to_end(lambda: self._memory.write_pages(group, page_ids, data))
+
+    async def _run_to_end(self, copy: Callable[[], Result]) -> Result:
+        """A thread cannot be stopped. So a cancelled transfer waits for it, and only then gives its pages back."""
+        future = asyncio.get_running_loop().run_in_executor(self._threads, copy)
+        cancellation = None
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation is not None:
+            raise cancellation
+        return future.result()

@@ -1,0 +1,127 @@
+"""Whatever happens in whichever order, every request ends as it would alone, and every page comes back."""
+
+from dataclasses import dataclass
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fake_runner import VOCAB_SIZE, reference_output
+from scheduler_rig import Rig
+from splitserve.options import SchedulerOptions
+from splitserve.protocol.messages import Sampling
+
+MAX_PROMPT_TOKENS = 20
+MAX_NEW_TOKENS = 16
+
+
+@dataclass
+class Arrival:
+    stem: int
+    num_stem_tokens: int
+    tail: list
+    max_new_tokens: int
+    seed: int
+    stop_modulus: int
+    num_resumed_tokens: int
+    side: str | None
+    report_interval: int
+
+
+arrivals = st.builds(
+    Arrival,
+    stem=st.integers(0, 1),
+    num_stem_tokens=st.integers(1, MAX_PROMPT_TOKENS - 6),
+    tail=st.lists(st.integers(0, 2), max_size=6),
+    max_new_tokens=st.integers(0, MAX_NEW_TOKENS) | st.just(MAX_NEW_TOKENS),
+    seed=st.integers(0, 1),
+    stop_modulus=st.sampled_from([0, 0, 4, 10]),
+    num_resumed_tokens=st.sampled_from([0, 0, 0, 1, 5]),
+    side=st.sampled_from([None, None, "send", "receive"]),
+    report_interval=st.sampled_from([1, 1, 3]),
+)
+mishaps = st.tuples(st.sampled_from(["abort", "break transfer", "run device", "nothing"]), st.integers(0, 7))
+# Each round: what arrives, what goes wrong, and then how many pages each transfer moves and how many turns pass.
+rounds = st.tuples(st.lists(arrivals, max_size=3), mishaps, st.integers(0, 3), st.integers(0, 4))
+
+
+@st.composite
+def rigs(draw):
+    page_size = draw(st.sampled_from([1, 2, 4]))
+    min_pages = -(-(MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) // page_size)
+    pool_sizes = st.sampled_from([min_pages, min_pages + 1, min_pages * 3 // 2, min_pages * 4])
+    return Rig(
+        depth=draw(st.integers(1, 3)),
+        options=SchedulerOptions(disable_radix_cache=draw(st.sampled_from([False, False, False, True]))),
+        num_pages=draw(st.lists(pool_sizes, min_size=1, max_size=2)),
+        page_size=page_size,
+        num_rows=draw(st.sampled_from([8, 3, 1])),
+        max_step_tokens=draw(st.sampled_from([64, 9, 4, 1])),
+        context_length=MAX_PROMPT_TOKENS + MAX_NEW_TOKENS,
+    )
+
+
+def arrive(rig, arrival):
+    """Submit it, and return the tokens that it should produce."""
+    # A stem goes on as the model would answer it, so prompts also hit pages that were generated.
+    stem = [arrival.stem, *reference_output([arrival.stem], MAX_PROMPT_TOKENS)]
+    prompt_ids = stem[: arrival.num_stem_tokens] + arrival.tail
+    sampling = Sampling(seed=arrival.seed)
+    stop_token_ids = list(range(0, VOCAB_SIZE, arrival.stop_modulus)) if arrival.stop_modulus else []
+    expected = reference_output(prompt_ids, arrival.max_new_tokens, sampling, stop_token_ids)
+    output_ids = expected[:-1][: arrival.num_resumed_tokens]
+    rig.submit(
+        prompt_ids,
+        arrival.max_new_tokens,
+        sampling=sampling,
+        stop_token_ids=stop_token_ids,
+        output_ids=output_ids,
+        side=arrival.side,
+        report_interval=arrival.report_interval,
+    )
+    return [] if arrival.side == "send" else expected[len(output_ids) :]
+
+
+def suffer(rig, mishap, choice, disturbed):
+    unfinished = [answer for answer in rig.answers.values() if answer.finish is None]
+    if mishap == "abort" and unfinished:
+        rig.abort(unfinished[choice % len(unfinished)])
+        disturbed[unfinished[choice % len(unfinished)].submit.rid] = "abort"
+    elif mishap == "break transfer" and rig.transfers.open:
+        request = list(rig.transfers.open)[choice % len(rig.transfers.open)]
+        rig.transfers.cancel(request, "broken")
+        if request.handoff.side == "send":
+            disturbed.setdefault(request.rid, "error")
+    elif mishap == "run device" and rig.runner.queued:
+        rig.runner.run_next()
+
+
+def expected_reason(submit, token_ids):
+    if submit.handoff and submit.handoff.side == "send":
+        return "handed_off"
+    return "length" if len(submit.request.output_ids + token_ids) == submit.request.max_new_tokens else "stop"
+
+
+@settings(max_examples=600, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(rig=rigs(), script=st.lists(rounds, min_size=4, max_size=14))
+def test_every_request_ends_as_it_would_alone_and_no_page_is_lost(rig, script):
+    expected, disturbed = [], {}
+    for new_arrivals, mishap, num_moves, num_turns in script:
+        expected += [arrive(rig, arrival) for arrival in new_arrivals]
+        suffer(rig, *mishap, disturbed)
+        for _ in range(num_moves):
+            for request in list(rig.transfers.open):
+                rig.transfers.advance(request)
+        for _ in range(num_turns):
+            rig.turn()
+    rig.run()
+
+    for answer, token_ids in zip(rig.answers.values(), expected, strict=True):
+        if reason := disturbed.get(answer.submit.rid):
+            assert answer.finish.reason == reason
+            assert answer.token_ids == token_ids[: len(answer.token_ids)]
+        else:
+            assert answer.finish.reason == expected_reason(answer.submit, token_ids)
+            assert answer.token_ids == token_ids
+            assert answer.cached_tokens.device + answer.cached_tokens.peer <= len(answer.submit.request.prompt_ids)
+    assert rig.scheduler.cache.num_available_pages == rig.scheduler.cache.num_pages
+    assert (len(rig.scheduler.waiting), rig.scheduler.waiting.num_tokens) == (0, 0)

@@ -1,0 +1,146 @@
+"""A runner with no model, which shows any mistake in the handling of rows and pages.
+
+Each slot of a page holds a hash of its token and of all the slots before it, read through the row's page table, and
+the next token is drawn from the last of those. So a page that is stale, freed early or shared wrongly changes the
+output, as it would with a real model. Like a GPU, it runs a step only some time after its submission.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from splitserve.cache.groups import CacheGroup, FullAttention
+from splitserve.protocol.messages import ModelInfo, Sampling
+from splitserve.scheduler.step import Capacity, StepResult
+
+VOCAB_SIZE = 50
+SLOT_TYPE = np.dtype(np.int64)
+
+
+def fake_capacity(num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096):
+    groups = tuple(CacheGroup(FullAttention(1, 1), 1, count, page_size * SLOT_TYPE.itemsize) for count in num_pages)
+    return Capacity(num_rows, max_step_tokens, context_length, page_size, groups)
+
+
+def fake_model(kv_fingerprint="fake"):
+    return ModelInfo(
+        model_path="fake",
+        model_type="fake",
+        architectures=[],
+        vocab_size=VOCAB_SIZE,
+        context_length=4096,
+        eos_token_ids=[],
+        model_fingerprint="fake",
+        kv_fingerprint=kv_fingerprint,
+    )
+
+
+def slot_value(earlier_slots, token_id):
+    return hash((*earlier_slots, token_id))
+
+
+def draw(last_slot, sampling):
+    return hash((last_slot, sampling.seed)) % VOCAB_SIZE
+
+
+def reference_slots(token_ids):
+    slots = []
+    for token_id in token_ids:
+        slots.append(slot_value(slots, token_id))
+    return slots
+
+
+def reference_output(prompt_ids, max_new_tokens, sampling=None, stop_token_ids=()):
+    """The answer with no batch, no pages and no cache."""
+    slots, output_ids = reference_slots(prompt_ids), []
+    while len(output_ids) < max_new_tokens and not (output_ids and output_ids[-1] in stop_token_ids):
+        output_ids.append(draw(slots[-1], sampling or Sampling()))
+        slots.append(slot_value(slots, output_ids[-1]))
+    return output_ids
+
+
+@dataclass
+class Row:
+    token_ids: list
+    num_computed_tokens: int
+    sampling: Sampling
+    page_tables: list
+
+
+@dataclass
+class FakeStep:
+    runner: "FakeRunner"
+    plan: object
+    outcome: StepResult | None = field(default=None)
+
+    def result(self):
+        while self.outcome is None:
+            self.runner.run_next()
+        return self.outcome
+
+
+class FakeRunner:
+    """Also the `PageMemory` of its pool."""
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.pools = [np.zeros((group.num_pages, capacity.page_size), SLOT_TYPE) for group in capacity.groups]
+        self.queued = deque()
+        self._rows = {}
+
+    def submit(self, plan):
+        assert len(set(plan.rows)) == len(plan.rows) > 0
+        assert all(0 <= row < self.capacity.num_rows for row in plan.rows)
+        assert min(plan.num_new_tokens) > 0
+        assert sum(plan.num_new_tokens) <= self.capacity.max_step_tokens
+        self.queued.append(FakeStep(self, plan))
+        return self.queued[-1]
+
+    def run_next(self):
+        step = self.queued.popleft()
+        plan = step.plan
+        for row, token_ids, num_computed_tokens, sampling in plan.setups:
+            assert num_computed_tokens < len(token_ids)
+            self._rows[row] = Row(list(token_ids), num_computed_tokens, sampling, [[] for _ in self.pools])
+        for group, row, first_index, page_ids in plan.grants:
+            page_table = self._rows[row].page_tables[group]
+            assert first_index <= len(page_table)
+            page_table[first_index : first_index + len(page_ids)] = page_ids
+        # Backwards, because no entry may count on what an earlier one of the same step writes.
+        entries = list(zip(plan.rows, plan.num_new_tokens, plan.max_lengths, strict=True))[::-1]
+        step.outcome = StepResult([self._advance(self._rows[row], *sizes) for row, *sizes in entries][::-1])
+
+    def read_pages(self, group, page_ids):
+        return self.pools[group][list(page_ids)].reshape(-1).view(np.uint8).data
+
+    def write_pages(self, group, page_ids, data):
+        self.pools[group][list(page_ids)] = np.frombuffer(data, SLOT_TYPE).reshape(len(page_ids), -1)
+
+    def read_slots(self, page_tables, num_tokens):
+        """What every group holds for the first tokens; they must agree."""
+        slots, *others = (
+            pool[list(table)].reshape(-1)[:num_tokens].tolist()
+            for pool, table in zip(self.pools, page_tables, strict=True)
+        )
+        assert len(slots) == num_tokens
+        assert all(other == slots for other in others)
+        return slots
+
+    def write_slot(self, page_tables, position, value):
+        index, offset = divmod(position, self.capacity.page_size)
+        for pool, table in zip(self.pools, page_tables, strict=True):
+            pool[table[index], offset] = value
+
+    def _advance(self, row, num_new_tokens, max_length):
+        slots = self.read_slots(row.page_tables, row.num_computed_tokens)
+        row.num_computed_tokens += num_new_tokens
+        assert row.num_computed_tokens <= max_length
+        for position in range(len(slots), row.num_computed_tokens):
+            slots.append(slot_value(slots, row.token_ids[position]))
+            self.write_slot(row.page_tables, position, slots[-1])
+        if row.num_computed_tokens < len(row.token_ids):
+            return [VOCAB_SIZE]  # no token, so that its use shows
+        row.token_ids.append(draw(slots[-1], row.sampling))
+        assert len(row.token_ids) <= self.capacity.context_length
+        return row.token_ids[-1:]

@@ -1,0 +1,169 @@
+"""The real scheduler and cache between a fake runner and fake transfers, moved one event at a time."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from fake_runner import VOCAB_SIZE, FakeRunner, draw, fake_capacity, reference_slots
+from splitserve.options import SchedulerOptions
+from splitserve.protocol.messages import GenerationRequest, Handoff, Sampling, Submit
+from splitserve.scheduler.request import Direction, RequestKey
+from splitserve.scheduler.scheduler import Scheduler
+from splitserve.scheduler.transfers import Ended, Ready
+
+FRONTEND = b"frontend"
+
+
+@dataclass
+class Answer:
+    """What a frontend has heard about one attempt."""
+
+    submit: Submit
+    token_ids: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+
+    @property
+    def finish(self):
+        return self.outputs[-1].finish if self.outputs else None
+
+    @property
+    def cached_tokens(self):
+        return self.outputs[0].cached_tokens
+
+    def hear(self, output):
+        assert self.finish is None
+        assert output.position == len(self.submit.request.output_ids) + len(self.token_ids)
+        assert output.cached_tokens is None or not self.outputs
+        self.outputs.append(output)
+        self.token_ids += output.token_ids
+
+
+@dataclass
+class FakeTransfer:
+    token_ids: list
+    is_ready: bool = False
+    lease: object = None
+    num_moved_tokens: int = 0
+    error: str | None = None
+
+
+class FakeTransfers:
+    """A peer that moves one page per `advance`. Cancelled, it still moves one more, as a copy under way would."""
+
+    def __init__(self, runner):
+        self.open = {}
+        self._runner = runner
+        self._events = []
+
+    def look_up(self, request):
+        if request.handoff is None:
+            return None
+        self.open[request] = FakeTransfer(list(request.token_ids))
+        return Direction.STORE if request.handoff.side == "send" else Direction.LOAD
+
+    def load(self, request, lease):
+        assert lease.num_tokens % self._runner.capacity.page_size == 0
+        if transfer := self.open.get(request):
+            transfer.lease, transfer.num_moved_tokens = lease, lease.num_tokens
+
+    def store(self, request, lease):
+        if transfer := self.open.get(request):
+            transfer.lease = lease
+
+    def cancel(self, request, reason):
+        if transfer := self.open.get(request):
+            transfer.error = reason
+
+    def poll(self):
+        events, self._events = self._events, []
+        return events
+
+    def advance(self, request):
+        """Returns whether anything happened."""
+        transfer = self.open[request]
+        has_moved = transfer.lease is not None and self._move_page(request, transfer)
+        slots, is_load = reference_slots(transfer.token_ids), request.handoff.side == "receive"
+        if transfer.error is not None:
+            self._end(request, transfer.error, transfer.num_moved_tokens if is_load else 0)
+        elif not transfer.is_ready:
+            transfer.is_ready = True
+            self._events.append(Ready(request))
+        elif has_moved or transfer.num_moved_tokens < len(slots):
+            return has_moved
+        elif is_load:
+            self._end(request, None, len(slots), draw(slots[-1], request.sampling))
+        else:
+            assert transfer.lease.next_token_id == draw(slots[-1], request.sampling)
+            self._end(request, None)
+        return True
+
+    def _move_page(self, request, transfer):
+        slots, lease, start = reference_slots(transfer.token_ids), transfer.lease, transfer.num_moved_tokens
+        is_load = request.handoff.side == "receive"
+        end = min(start + self._runner.capacity.page_size, len(slots) if is_load else lease.num_tokens)
+        if is_load:
+            for position in range(start, end):
+                self._runner.write_slot(lease.page_tables, position, slots[position])
+        else:
+            assert self._runner.read_slots(lease.page_tables, end) == slots[:end]
+        transfer.num_moved_tokens = end
+        return end > start
+
+    def _end(self, request, *outcome):
+        del self.open[request]
+        self._events.append(Ended(request, "peer", *outcome))
+
+
+class Rig:
+    def __init__(self, *, depth=2, options=None, **capacity):
+        self.runner = FakeRunner(fake_capacity(**capacity))
+        self.transfers = FakeTransfers(self.runner)
+        self.scheduler = Scheduler(self.runner.capacity, VOCAB_SIZE, options or SchedulerOptions(), self.transfers)
+        self.answers = {}
+        self.plans = []
+        self._depth = depth
+        self._in_flight = deque()
+
+    def submit(self, prompt_ids, max_new_tokens, *, side=None, report_interval=1, sampling=None, **fields):
+        request = GenerationRequest(
+            prompt_ids=list(prompt_ids), sampling=sampling or Sampling(), max_new_tokens=max_new_tokens, **fields
+        )
+        rid, handoff = str(len(self.answers)), side and Handoff(side=side, room=0)
+        submit = Submit(rid=rid, attempt=0, request=request, handoff=handoff, report_interval=report_interval)
+        self.answers[rid] = Answer(submit)
+        self.scheduler.add(FRONTEND, submit)
+        self._collect()
+        return self.answers[rid]
+
+    def abort(self, answer):
+        self.scheduler.abort(RequestKey(FRONTEND, answer.submit.rid, 0))
+        self._collect()
+
+    def turn(self):
+        """As the engine's loop does it. Returns whether there was a step to wait for."""
+        self.scheduler.on_transfers(self.transfers.poll())
+        if plan := self.scheduler.plan_step():
+            self.plans.append(plan)
+            self._in_flight.append(self.runner.submit(plan))
+        has_step = bool(self._in_flight)
+        if has_step and (not plan or len(self._in_flight) == self._depth):
+            self.scheduler.commit(self._in_flight.popleft().result())
+        self._collect()
+        if self.scheduler.is_idle:
+            self.scheduler.check_idle()
+        return has_step
+
+    def run(self, max_turns=10_000):
+        """Until the engine would wait for good, by which time it must be idle."""
+        for _ in range(max_turns):
+            moved = [self.transfers.advance(request) for request in list(self.transfers.open)]
+            if not self.turn() and not any(moved) and not self._nudge_transfers():
+                assert self.scheduler.is_idle
+                return
+        raise AssertionError("the scheduler goes round in circles")
+
+    def _nudge_transfers(self):
+        return any(self.transfers.advance(request) for request in list(self.transfers.open))
+
+    def _collect(self):
+        for output in self.scheduler.take_outputs().get(FRONTEND, []):
+            self.answers[output.rid].hear(output)
