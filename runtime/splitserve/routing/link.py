@@ -1,0 +1,186 @@
+"""A conversation with one run of one engine.
+
+Whatever goes wrong closes the link for good and ends each of its attempts with a 503. So a dead engine, a frozen one,
+a restarted one and one that has forgotten us all look the same to a request: it resumes.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from splitserve.protocol.messages import (
+    HEARTBEAT_INTERVAL_S,
+    HEARTBEAT_TIMEOUT_S,
+    PROTOCOL_VERSION,
+    Abort,
+    CallResult,
+    EngineInfo,
+    EngineStatus,
+    FetchFrontend,
+    Finish,
+    FlushCache,
+    FrontendBundle,
+    Heartbeat,
+    Hello,
+    Output,
+    Outputs,
+    Submit,
+    SubmitBatch,
+    ToEngine,
+    ToFrontend,
+)
+from splitserve.routing.channel import Channel
+
+CALL_TIMEOUT_S = 60.0
+
+Receiver = Callable[[Output], None]
+
+
+class LinkError(Exception):
+    """An engine cannot be reached, or does not answer."""
+
+
+async def greet(channel: Channel) -> EngineInfo:
+    """Ask who is at the other end. Unless an engine answers, the channel is closed."""
+    replies: asyncio.Queue[ToFrontend | str] = asyncio.Queue()
+    channel.listen(on_message=replies.put_nowait, on_end=replies.put_nowait)
+    channel.send(Hello(PROTOCOL_VERSION))
+    try:
+        reply = await asyncio.wait_for(replies.get(), HEARTBEAT_TIMEOUT_S)
+    except TimeoutError:
+        reply = f"no answer in {HEARTBEAT_TIMEOUT_S:g} s"
+    except asyncio.CancelledError:
+        channel.close()
+        raise
+    if not isinstance(reply, EngineInfo):
+        channel.close()
+        raise LinkError(f"{channel.endpoint}: {reply if isinstance(reply, str) else 'not an engine'}")
+    return reply
+
+
+class EngineLink:
+    def __init__(
+        self, channel: Channel, info: EngineInfo, bootstrap: tuple[str, int] | None, on_closed: Callable[[str], None]
+    ) -> None:
+        self.info = info
+        self.bootstrap = bootstrap  # where decode engines fetch this engine's KV
+        self.status = EngineStatus(engine_id=info.engine_id)
+        self.is_open = True
+        self._channel = channel
+        self._on_closed = on_closed
+        self._loop = asyncio.get_running_loop()
+        self._receivers: dict[tuple[str, int], Receiver] = {}
+        self._unsent: list[Submit] = []
+        self._calls: dict[object, list[asyncio.Future[Any]]] = {}
+        self._call_ids = itertools.count()
+        self._peak_own_load = self._foreign_load = 0
+        self._heard_at = self._beat_at = time.monotonic()
+        self._next_beat: asyncio.Handle = self._loop.call_soon(self._beat)
+        channel.listen(on_message=self._handle, on_end=self.close)
+
+    @property
+    def load(self) -> int:
+        """Requests on this engine: ours as of now, and other frontends' as of the last heartbeat."""
+        return len(self._receivers) + self._foreign_load
+
+    def submit(self, submit: Submit, receiver: Receiver) -> None:
+        """Submits of one turn of the loop leave as one message, so that they can share their first step."""
+        self._receivers[submit.rid, submit.attempt] = receiver
+        self._peak_own_load = max(self._peak_own_load, len(self._receivers))
+        if not self._unsent:
+            self._loop.call_soon(self._send_submits)
+        self._unsent.append(submit)
+
+    def abort(self, rid: str, attempt: int) -> None:
+        """End an attempt, if it is still going. Its receiver hears no more."""
+        if self._receivers.pop((rid, attempt), None):
+            self.send(Abort(rid, attempt))
+
+    def send(self, message: ToEngine) -> None:
+        self._send_submits()  # the message may be about one of them
+        self._channel.send(message)
+
+    async def fetch_bundle(self) -> FrontendBundle:
+        bundle: FrontendBundle = await self._call(FetchFrontend(), FrontendBundle)
+        return bundle
+
+    async def fetch_status(self) -> EngineStatus:
+        status: EngineStatus = await self._call(Heartbeat(), EngineStatus)
+        return status
+
+    async def flush_cache(self) -> CallResult:
+        call_id = next(self._call_ids)
+        result: CallResult = await self._call(FlushCache(call_id), call_id)
+        return result
+
+    def close(self, reason: str) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        self._next_beat.cancel()
+        self._channel.close()
+        self._on_closed(reason)
+        for key in list(self._calls):
+            self._reply(key, None)
+        finish = Finish(reason="error", status_code=503, message=f"lost the engine: {reason}")
+        self._deliver([Output(rid, attempt, 0, [], finish) for rid, attempt in self._receivers])
+
+    def _send_submits(self) -> None:
+        if self._unsent:
+            self._channel.send(SubmitBatch(self._unsent))
+            self._unsent = []
+
+    def _handle(self, message: ToFrontend) -> None:
+        self._heard_at = time.monotonic()
+        match message:
+            case Outputs():
+                self._deliver(message.outputs)
+            case EngineStatus():
+                self._note_status(message)
+                self._reply(EngineStatus, message)
+            case FrontendBundle():
+                self._reply(FrontendBundle, message)
+            case CallResult():
+                self._reply(message.call_id, message)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            key = (output.rid, output.attempt)
+            receiver = self._receivers.get(key) if output.finish is None else self._receivers.pop(key, None)
+            if receiver is not None:
+                receiver(output)
+
+    def _note_status(self, status: EngineStatus) -> None:
+        self.status = status
+        # The status may predate the end of some of our requests. Taking off our peak never counts those as foreign.
+        self._foreign_load = max(0, status.num_running + status.num_queued - self._peak_own_load)
+        self._peak_own_load = len(self._receivers)
+
+    def _beat(self) -> None:
+        now = time.monotonic()
+        if now - self._beat_at > HEARTBEAT_TIMEOUT_S - HEARTBEAT_INTERVAL_S:
+            self.close("this process stood still for so long that the engine may have dropped its requests")
+        elif now - self._heard_at > HEARTBEAT_TIMEOUT_S:
+            self.close(f"it was silent for {HEARTBEAT_TIMEOUT_S:g} s")
+        else:
+            self._beat_at = now
+            self.send(Heartbeat())
+            self._next_beat = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+
+    async def _call(self, message: ToEngine, reply_key: object) -> Any:
+        reply = None
+        if self.is_open:
+            future = self._loop.create_future()
+            self._calls.setdefault(reply_key, []).append(future)
+            self.send(message)
+            await asyncio.wait([future], timeout=CALL_TIMEOUT_S)
+            reply = future.result() if future.done() else None
+        if reply is None:
+            raise LinkError(f"{self._channel.endpoint}: no answer to {type(message).__name__}")
+        return reply
+
+    def _reply(self, key: object, message: ToFrontend | None) -> None:
+        for future in self._calls.pop(key, ()):
+            future.set_result(message)

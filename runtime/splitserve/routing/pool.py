@@ -1,0 +1,73 @@
+"""The workers that one frontend knows: its own under `serve`, a service's under `router`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import zmq
+
+from splitserve.protocol.secret import ClusterSecret
+from splitserve.routing.channel import Channel
+from splitserve.routing.link import EngineLink
+from splitserve.routing.worker import EngineRow, Worker, WorkerSpec
+
+MAX_SOCKETS = 16384  # a link takes three, and ZMQ's default allows 1,023
+
+
+class EnginePool:
+    def __init__(self, secret: ClusterSecret, prepare: Callable[[EngineLink], Awaitable[None]]) -> None:
+        self.workers: dict[str, Worker] = {}  # by URL
+        self.ready_links: list[EngineLink] = []  # those that take new work
+        self._secret = secret
+        self._prepare = prepare
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        self._supervisors: dict[str, asyncio.Task[None]] = {}
+        self._listeners: list[Callable[[], None]] = []
+
+    @property
+    def links(self) -> list[EngineLink]:
+        """Every open link, those of draining workers included."""
+        return [link for worker in self.workers.values() for link in worker.links]
+
+    def add(self, spec: WorkerSpec) -> None:
+        self._supervise(Worker(spec, self))
+
+    async def add_now(self, spec: WorkerSpec) -> None:
+        """Add a worker that has to be usable at once, and raise if it is not."""
+        worker = Worker(spec, self)
+        await worker.refresh()
+        self._supervise(worker)
+
+    def remove(self, url: str) -> None:
+        self._supervisors.pop(url).cancel()
+        self.workers.pop(url).close("its worker left the service")
+
+    def describe(self) -> list[EngineRow]:
+        return [row for worker in self.workers.values() for row in worker.describe()]
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever `ready_links` may have changed."""
+        self._listeners.append(listener)
+
+    async def close(self) -> None:
+        supervisors = list(self._supervisors.values())
+        for url in list(self.workers):
+            self.remove(url)
+        await asyncio.gather(*supervisors, return_exceptions=True)
+        self._context.destroy(linger=0)
+
+    def open_channel(self, endpoint: str) -> Channel:
+        return Channel(self._context, endpoint, self._secret)
+
+    async def prepare(self, link: EngineLink) -> None:
+        await self._prepare(link)
+
+    def announce_change(self) -> None:
+        self.ready_links = [link for worker in self.workers.values() if worker.takes_work for link in worker.links]
+        for listener in self._listeners:
+            listener()
+
+    def _supervise(self, worker: Worker) -> None:
+        self.workers[worker.spec.url] = worker
+        self._supervisors[worker.spec.url] = asyncio.create_task(worker.supervise())
+        self.announce_change()
