@@ -1,5 +1,19 @@
 """Splitserve's runtime: the engine, its frontend and the router."""
 
+from typing import TYPE_CHECKING
+
 from splitserve.version import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from splitserve.launch.offline import Engine
+
+__all__ = ["Engine", "__version__"]
+
+
+def __getattr__(name: str) -> object:
+    # Every process imports this package, and most never need the offline engine.
+    if name == "Engine":
+        from splitserve.launch.offline import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

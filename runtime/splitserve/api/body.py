@@ -1,0 +1,68 @@
+"""Reads a JSON body, within a size limit."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from splitserve.frontend.errors import BadRequestError, RequestError
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_ANSWERS = 4096  # prompts times samples
+
+
+async def read_json_object(request: Request) -> dict[str, Any]:
+    body = await _read_body(request)
+    try:
+        values = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _blame_field(body) or BadRequestError(None, f"the body is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise BadRequestError(None, "the body must be a JSON object")
+    return values
+
+
+async def _read_body(request: Request) -> bytearray:
+    too_large = RequestError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise BadRequestError(None, "the body ended early") from None
+    return body
+
+
+def _blame_field(body: bytearray) -> BadRequestError | None:
+    """Python's own JSON allows NaN and lone surrogates. So clients send them, and it can tell us where they are."""
+    try:
+        return _find_flaw(json.loads(body), "")
+    except (ValueError, RecursionError):
+        return None
+
+
+def _find_flaw(value: object, path: str) -> BadRequestError | None:
+    match value:
+        case float() if not math.isfinite(value):
+            return BadRequestError(path, f"{value} is not a finite number")
+        case str() if _printable(value) != value:
+            return BadRequestError(path, "holds a lone surrogate, which is not text")
+        case dict():
+            flaws = (_find_flaw(item, f"{path}.{_printable(key[:64])}".lstrip(".")) for key, item in value.items())
+        case list():
+            flaws = (
+                _find_flaw(item, f"{path}[{index}]") for index, item in enumerate(value) if not isinstance(item, int)
+            )
+        case _:
+            return None
+    return next(filter(None, flaws), None)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,56 @@
+"""The routes under `/v1`."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from splitserve.api.body import read_json_object
+from splitserve.api.openai_replies import ChatFormat, CompletionFormat
+from splitserve.api.openai_requests import UNSUPPORTED_IN_CHAT, UNSUPPORTED_IN_COMPLETIONS, ChatFields, CompletionFields
+from splitserve.api.replies import CallResponse, json_response
+from splitserve.frontend.errors import RequestError, UnavailableError
+from splitserve.frontend.fields import read_fields
+from splitserve.frontend.service import Frontend
+
+
+def openai_routes(frontend: Frontend) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+    started_at = int(time.time())
+
+    def model_card() -> dict[str, Any]:
+        model = frontend.catalog.latest
+        name = frontend.served_model_name or (model and model.name)
+        if not name:
+            raise UnavailableError("no model is loaded yet")
+        return {
+            "id": name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "sglang",  # clients tell by this which dialect a server speaks
+            "root": name,
+            "max_model_len": model and model.info.context_length,
+        }
+
+    @routes.post("/completions")
+    async def completions(request: Request) -> Response:
+        fields = read_fields(await read_json_object(request), CompletionFields, UNSUPPORTED_IN_COMPLETIONS)
+        return CallResponse(frontend, fields.queries(), CompletionFormat(fields))
+
+    @routes.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        fields = read_fields(await read_json_object(request), ChatFields, UNSUPPORTED_IN_CHAT)
+        return CallResponse(frontend, fields.queries(), ChatFormat(fields))
+
+    @routes.get("/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model_card()]})
+
+    @routes.get("/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        card = model_card()
+        if name != card["id"]:
+            raise RequestError(404, f"model: this server has {card['id']!r}, not {name!r}", "model")
+        return json_response(card)
+
+    return routes

@@ -1,0 +1,100 @@
+"""Sends a call's answers to an HTTP client, whole or as server-sent events."""
+
+import asyncio
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from splitserve.frontend.answer import Answer
+from splitserve.frontend.call import Call, raise_if_failed
+from splitserve.frontend.errors import RequestError, error_of
+from splitserve.frontend.query import Query
+from splitserve.frontend.service import Frontend
+
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+)
+DONE = b"data: [DONE]\n\n"
+
+
+class ReplyFormat(Protocol):
+    def whole(self, call: Call) -> object: ...
+
+    def events(self, call: Call, answer: Answer) -> bytes:
+        """What to stream now that `answer` has grown or finished; perhaps nothing."""
+
+    def closing_events(self, call: Call) -> bytes: ...
+
+    def failure_events(self, answer: Answer, error: RequestError) -> bytes: ...
+
+
+def event(payload: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def json_response(payload: object, status_code: int = 200) -> Response:
+    return Response(msgspec.json.encode(payload), status_code, media_type="application/json")
+
+
+def describe_error(error: RequestError) -> dict[str, Any]:
+    kind = HTTPStatus(error.status_code).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    return {"object": "error", "message": str(error), "type": kind, "param": error.field, "code": error.status_code}
+
+
+class CallResponse(Response):
+    """Runs a call for as long as its client stays.
+
+    A stream's headers wait for its first token, so that whatever fails before then has a status code of its own.
+    """
+
+    def __init__(self, frontend: Frontend, queries: Sequence[Query], reply_format: ReplyFormat) -> None:
+        super().__init__()
+        self._frontend = frontend
+        self._queries = queries
+        self._format = reply_format
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        watching = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            done, _ = await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            watching.cancel()
+        if answering in done:
+            answering.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._frontend.call(self._queries) as call:
+            if self._queries[0].stream_interval is None:
+                await call.wait()
+                await json_response(self._format.whole(call))(scope, receive, send)
+            else:
+                await self._stream(call, send)
+
+    async def _stream(self, call: Call, send: Send) -> None:
+        has_started = False
+        async for answer in call:
+            if not has_started:
+                raise_if_failed(answer)
+                await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+                has_started = True
+            if answer.finish is not None and answer.finish.reason == "error":
+                ending = self._format.failure_events(answer, error_of(answer.finish))
+                break
+            if events := self._format.events(call, answer):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        else:
+            ending = self._format.closing_events(call)
+        await send({"type": "http.response.body", "body": ending + DONE})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

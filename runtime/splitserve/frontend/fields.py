@@ -1,0 +1,59 @@
+"""Reads a request's fields into a struct. Every refusal names its field."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from splitserve.frontend.errors import BadRequestError
+
+Fields = TypeVar("Fields", bound=msgspec.Struct)
+
+# Fields that would change the result and are not implemented, each with the values that change nothing. Null is one.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+_LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.?(?P<path>.*)`", re.DOTALL)
+_NAMED = re.compile(r"Object (?:missing required|contains unknown) field `(?P<name>.*)`", re.DOTALL)
+_MAX_SHOWN_CHARS = 200
+
+
+def read_fields(values: Mapping[str, Any], struct: type[Fields], unsupported: Unsupported, prefix: str = "") -> Fields:
+    """Null selects a field's default, and numbers may be given as strings. `prefix` is the path to `values`."""
+    given = {}
+    for name, value in values.items():
+        if name in unsupported:
+            _refuse_unless_neutral(prefix + name, value, unsupported[name])
+        elif value is not None:
+            given[name] = value
+    try:
+        return msgspec.convert(given, struct, strict=False)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error), prefix) from None
+
+
+def _refuse_unless_neutral(field: str, value: object, neutral_values: tuple[object, ...]) -> None:
+    per_prompt = value if isinstance(value, list) else [value]
+    if not all(_is_neutral(item, neutral_values) for item in per_prompt):
+        advice = f" or set it to {msgspec.json.encode(neutral_values[0]).decode()}" if neutral_values else ""
+        raise BadRequestError(field, f"not supported; leave it out{advice}")
+
+
+def _is_neutral(value: object, neutral_values: tuple[object, ...]) -> bool:
+    if value is None or value in neutral_values:
+        return True
+    try:
+        return isinstance(value, str) and float(value) in neutral_values
+    except ValueError:
+        return False
+
+
+def _explain(message: str, prefix: str) -> BadRequestError:
+    problem, path = message, ""
+    if located := _LOCATED.fullmatch(message):
+        problem, path = located["problem"], located["path"]
+    if named := _NAMED.fullmatch(problem):
+        path = f"{path}.{named['name']}".removeprefix(".")
+        problem = "required" if "missing" in problem.split("`")[0] else "unknown field"
+    field = (prefix + path).removesuffix(".")[:_MAX_SHOWN_CHARS]
+    return BadRequestError(field or None, problem[0].lower() + problem[1:_MAX_SHOWN_CHARS])

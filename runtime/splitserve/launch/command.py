@@ -1,0 +1,45 @@
+"""What `serve` and `router` do alike as processes: flags, logs, early signals and the exit status."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from splitserve.errors import OptionError, StartupError
+from splitserve.options import LogOptions
+
+
+class FlagParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}; see --help")
+
+
+def run_command(name: str, command: Callable[[], None]) -> int:
+    # Until the server takes signals over, there is nothing to drain.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command()
+    except StartupError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+    except KeyboardInterrupt:
+        pass
+    return 0
+
+
+def configure_logging(options: LogOptions) -> None:
+    logging.basicConfig(format="[%(asctime)s] %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("splitserve").setLevel(options.log_level.upper())
+
+
+def hide_torch() -> None:
+    """Make transformers load tokenizers without torch, which halves its time and memory.
+
+    It changes the whole process, so it is for our own commands and never for a user's program.
+    """
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

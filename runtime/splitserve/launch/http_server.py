@@ -1,0 +1,101 @@
+"""An HTTP server's life: it serves until a signal or a failure, finishes what is open, and stops."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import uvicorn
+import uvloop
+from fastapi import APIRouter
+
+from splitserve.api.access import AccessRules
+from splitserve.api.app import build_app
+from splitserve.api.control import Probes
+from splitserve.frontend.service import Frontend
+from splitserve.launch.listener import BACKLOG, Listener
+
+logger = logging.getLogger(__name__)
+
+DRAIN_POLL_INTERVAL_S = 0.1
+LAST_WRITE_TIMEOUT_S = 5
+KEEP_ALIVE_TIMEOUT_S = 75  # above common clients' own, or they would reuse a connection just as it closes
+
+
+class Node(Protocol):
+    frontend: Frontend
+    probes: Probes
+    routes: list[APIRouter]
+    allows_control: bool
+
+    async def run(self) -> None:
+        """Never returns. Raises `StartupError` when the node cannot go on."""
+
+    async def has_remote_work(self) -> bool:
+        """Whether other frontends still have requests here."""
+
+    async def close(self) -> None: ...
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would close the port at once, and probes must be answered during a drain.
+        yield
+
+
+def serve_http(listener: Listener, make_node: Callable[[], Node], drain_timeout_s: float) -> None:
+    uvloop.run(_serve(listener, make_node, drain_timeout_s))
+
+
+async def _serve(listener: Listener, make_node: Callable[[], Node], drain_timeout_s: float) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    node = make_node()
+    server = _Uvicorn(_config(listener, node))
+    serving = asyncio.create_task(server.serve([listener.socket]))
+    print(f"Listening on {listener.url}", flush=True)
+    running = asyncio.create_task(node.run())
+    stopping = asyncio.create_task(_drain_on_signal(node, signals, drain_timeout_s))
+    try:
+        done, _ = await asyncio.wait([serving, running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        running.cancel()
+        stopping.cancel()
+        await node.close()
+        server.should_exit = True
+        await serving
+
+
+def _config(listener: Listener, node: Node) -> uvicorn.Config:
+    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control)
+    return uvicorn.Config(
+        build_app(node.frontend, node.probes, rules, node.routes),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_TIMEOUT_S,
+        timeout_graceful_shutdown=LAST_WRITE_TIMEOUT_S,
+    )
+
+
+async def _drain_on_signal(node: Node, signals: asyncio.Queue[None], timeout_s: float) -> None:
+    await signals.get()
+    node.frontend.refusal = "the server is shutting down"
+    logger.info("Shutting down once open requests have finished; a second signal cuts them off")
+    try:
+        async with asyncio.timeout(timeout_s):
+            while signals.empty() and (node.frontend.num_open_calls or await node.has_remote_work()):  # noqa: ASYNC110
+                await asyncio.sleep(DRAIN_POLL_INTERVAL_S)
+    except TimeoutError:
+        logger.warning("Cutting off the requests that are still open after --drain-timeout (%g s)", timeout_s)

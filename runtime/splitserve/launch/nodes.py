@@ -1,0 +1,109 @@
+"""The two things that an HTTP server can stand in front of: its own engine, or a service's workers."""
+
+import gc
+import logging
+from collections.abc import AsyncIterator, Mapping
+
+from fastapi import APIRouter
+
+from splitserve.api.control import Probes, worker_routes
+from splitserve.engine.process import EngineProcess
+from splitserve.frontend.metrics import EngineCollector
+from splitserve.frontend.service import Frontend
+from splitserve.launch.listener import Listener
+from splitserve.launch.local import LocalEngine
+from splitserve.options import RoutingOptions, ServeOptions
+from splitserve.protocol.secret import ClusterSecret
+from splitserve.protocol.service import ServiceState
+from splitserve.routing.discovery import WorkerHint, follow_service
+from splitserve.routing.link import LinkError
+
+logger = logging.getLogger(__name__)
+
+READY_LINE = "The server is fired up and ready to roll!"
+
+
+class WorkerNode:
+    def __init__(self, listener: Listener, process: EngineProcess, options: ServeOptions) -> None:
+        self._engine = LocalEngine(process, options)
+        self._url = listener.url
+        self._watchdog_timeout_s = options.health.watchdog_timeout
+        self._engine_ports: list[int] = []
+        self.frontend = self._engine.frontend
+        self.frontend.metrics.registry.register(EngineCollector(self.frontend.pool, self.frontend.catalog))
+        self.probes = Probes(health=self._problem, readiness=self._problem)
+        self.routes = [worker_routes(self.probes, lambda: self._engine_ports)]
+        self.allows_control = True
+        if not (listener.is_loopback or listener.api_key or listener.admin_key):
+            logger.warning(
+                "Anyone who reaches %s can flush its cache and abort requests; set --admin-api-key", self._url
+            )
+
+    async def run(self) -> None:
+        port = await self._engine.connect(self._url)
+        self._engine_ports = [] if port is None else [port]
+        _announce_ready()
+        await self._engine.watch()
+
+    async def has_remote_work(self) -> bool:
+        try:
+            statuses = [await link.fetch_status() for link in self.frontend.pool.links]
+        except LinkError:
+            return False
+        return any(status.num_running or status.num_queued for status in statuses)
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+    def _problem(self) -> str | None:
+        links = self.frontend.pool.links
+        if self.frontend.refusal or not links:
+            return self.frontend.refusal or "the engine does not answer"
+        stalled_s = max(link.status.stalled_s for link in links)
+        return f"the engine has finished no step in {stalled_s:.0f} s" if stalled_s > self._watchdog_timeout_s else None
+
+
+class RouterNode:
+    def __init__(
+        self,
+        listener: Listener,
+        options: RoutingOptions,
+        states: AsyncIterator[ServiceState],
+        hints: Mapping[str, WorkerHint],
+    ) -> None:
+        secret = ClusterSecret.load(options.cluster_secret_file)
+        self.frontend = Frontend(secret, engine_type="router", worker_wait_s=options.worker_wait_timeout)
+        self.frontend.catalog.preload()
+        self.frontend.pool.subscribe(self._on_pool_change)
+        self.probes = Probes(health=lambda: self.frontend.refusal, readiness=self._unreadiness)
+        self.routes: list[APIRouter] = []
+        self.allows_control = listener.is_loopback or listener.admin_key is not None
+        self._states = states
+        self._hints = hints
+        self._was_ever_ready = False
+
+    async def run(self) -> None:
+        await follow_service(self._states, self._hints, self.frontend.pool, self._on_state)
+
+    async def has_remote_work(self) -> bool:
+        return False
+
+    async def close(self) -> None:
+        await self.frontend.close()
+
+    def _on_state(self, state: ServiceState) -> None:
+        self.frontend.served_model_name = state.served_model_name
+
+    def _on_pool_change(self) -> None:
+        if self.frontend.pool.ready_links and not self._was_ever_ready:
+            self._was_ever_ready = True
+            _announce_ready()
+
+    def _unreadiness(self) -> str | None:
+        # A router stays ready with no worker left, since it can hold requests until one is back.
+        return self.frontend.refusal or (None if self._was_ever_ready else "no worker is ready yet")
+
+
+def _announce_ready() -> None:
+    gc.freeze()  # what was imported stays, and scanning it again would pause every stream
+    print(READY_LINE, flush=True)

@@ -1,0 +1,36 @@
+"""`splitserve serve`: one model, behind HTTP and open to routers."""
+
+from collections.abc import Sequence
+
+from splitserve.engine.process import EngineProcess
+from splitserve.launch.command import FlagParser, configure_logging, hide_torch, run_command
+from splitserve.launch.listener import Listener
+from splitserve.options import ServeOptions, add_flags, from_namespace
+
+COMMAND = "splitserve serve"
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(COMMAND, lambda: _serve(argv))
+
+
+def build_parser() -> FlagParser:
+    parser = FlagParser(COMMAND, description="Serve one model, alone or as a router's worker.")
+    add_flags(parser, ServeOptions)
+    return parser
+
+
+def _serve(argv: Sequence[str]) -> None:
+    options = from_namespace(ServeOptions, build_parser().parse_args(argv))
+    configure_logging(options.log)
+    listener = Listener.open(options.http)
+    process = EngineProcess(options, serve_peers=True)
+    try:
+        hide_torch()
+        # Imported only now, so that the second they take passes while the engine starts.
+        from splitserve.launch.http_server import serve_http
+        from splitserve.launch.nodes import WorkerNode
+
+        serve_http(listener, lambda: WorkerNode(listener, process, options), options.http.drain_timeout)
+    finally:
+        process.stop()

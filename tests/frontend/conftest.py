@@ -1,0 +1,51 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from servers import PATIENCE_S, Server
+
+
+@pytest.fixture(scope="package")
+def servers(tiny_model, tmp_path_factory):
+    """A plain server, and a router over a prefill and a decode worker. Tests that share them leave them idle."""
+    secret_file = tmp_path_factory.mktemp("secret") / "secret"
+    secret_file.write_text("a secret of enough bytes")
+    secret = ("--cluster-secret-file", secret_file)
+    flags = ("--served-model-name", "tiny", *secret)
+    with (
+        Server.worker(tiny_model, *flags) as plain,
+        Server.worker(tiny_model, *flags, role="prefill") as prefill,
+        Server.worker(tiny_model, *flags, role="decode") as decode,
+        Server.router("--prefill", prefill.url, "--decode", decode.url, *secret) as router,
+    ):
+        for server in (plain, prefill, decode, router):
+            server.wait_ready()
+        yield {"plain": plain, "prefill": prefill, "decode": decode, "router": router.wait_for_workers(2)}
+        assert not any("Traceback" in server.log for server in (plain, prefill, decode, router))
+
+
+@pytest.fixture(params=["plain", "router"])
+def server(request, servers):
+    return servers[request.param]
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S) as client:
+        yield client
+
+
+@pytest.fixture
+def background():
+    """Runs a call that blocks, while the test plays the other side."""
+    executor = ThreadPoolExecutor(16)
+    yield executor.submit
+    executor.shutdown(wait=False)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
