@@ -11,7 +11,7 @@ from splitserve.options.parsing import option
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Seconds = Annotated[float, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 AttentionBackend = Literal["triton", "cudnn", "torch_native"]
 Role = Literal["unified", "prefill", "decode"]
