@@ -56,6 +56,7 @@ class ScriptedWorker:
             ClusterSecret(secret).curve_keys("engine").secret,
         )
         self._engine_port = self._socket.bind_to_random_port("tcp://127.0.0.1")
+        self.endpoint = f"tcp://127.0.0.1:{self._engine_port}"
         self._outbox, self._outbox_reader = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
         self._outbox_reader.bind("inproc://outbox")
         self._outbox.connect("inproc://outbox")

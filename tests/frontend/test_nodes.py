@@ -1,0 +1,70 @@
+"""Rules of workers and routers that need no open port to check."""
+
+import asyncio
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from scripted_engine import ScriptedWorker
+from splitserve.api.access import AccessRules
+from splitserve.api.app import build_app
+from splitserve.launch.nodes import RouterNode, WorkerNode
+from splitserve.options import RoutingOptions, ServeOptions, from_mapping
+from splitserve.routing.discovery import fixed_workers
+from splitserve.routing.worker import Listing, WorkerSpec
+
+
+async def status_of(node, listener, path, key=None):
+    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control)
+    transport = httpx.ASGITransport(build_app(node.frontend, node.probes, rules, node.routes))
+    async with httpx.AsyncClient(transport=transport, base_url="http://in-process") as client:
+        method, body = ("POST", {"rid": "a"}) if path == "/abort_request" else ("GET", None)
+        response = await client.request(method, path, json=body, headers={"authorization": f"Bearer {key}"})
+        return response.status_code
+
+
+@pytest.mark.parametrize(
+    ("is_loopback", "api_key", "admin_key", "sent", "status"),
+    [
+        (True, None, None, None, 200),
+        (True, "user", None, None, 401),
+        (True, "user", None, "user", 200),
+        (False, None, None, None, 403),
+        (False, "user", None, "user", 403),
+        (False, "user", "root", "user", 401),
+        (False, None, "root", "root", 200),
+    ],
+)
+def test_a_router_beyond_loopback_has_control_routes_only_with_an_admin_key(
+    is_loopback, api_key, admin_key, sent, status
+):
+    async def check():
+        listener = SimpleNamespace(is_loopback=is_loopback, api_key=api_key, admin_key=admin_key)
+        node = RouterNode(listener, RoutingOptions(), fixed_workers([]), {})
+        assert await status_of(node, listener, "/abort_request", sent) == status
+        assert await status_of(node, listener, "/flush_cache", sent) == (400 if status == 200 else status)  # no engine
+        await node.close()
+
+    asyncio.run(check())
+
+
+def test_health_tells_a_long_step_from_a_stuck_one():
+    async def check(engine):
+        async def list_engines():
+            return Listing(0, (engine.endpoint,))
+
+        options = from_mapping(ServeOptions, {"model": "m", "watchdog_timeout": 50, "skip_tokenizer_init": True})
+        listener = SimpleNamespace(url=engine.url, is_loopback=True, api_key=None, admin_key=None)
+        node = WorkerNode(listener, None, options)
+        await node.frontend.pool.add_now(WorkerSpec(engine.url, list_engines))
+        node.frontend.refusal = None
+        for stalled_s, status in [(49.0, 200), (51.0, 503), (0.0, 200)]:
+            engine.status = {"stalled_s": stalled_s}
+            while (await node.frontend.pool.links[0].fetch_status()).stalled_s != stalled_s:
+                pass
+            assert await status_of(node, listener, "/health") == status
+        await node.frontend.close()
+
+    with ScriptedWorker() as engine:
+        asyncio.run(check(engine))
