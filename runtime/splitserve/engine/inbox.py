@@ -49,6 +49,7 @@ class Inbox:
         if not self._commands:
             return []
         with self._lock:
+            self._awake.clear()  # the turn that this begins sees all that was announced so far
             commands = list(self._commands)
             self._commands.clear()
             self._num_bytes = 0

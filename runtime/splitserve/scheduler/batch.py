@@ -1,5 +1,8 @@
 """One step, while it is being filled and until its result is in."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 from splitserve.scheduler.request import Request
 from splitserve.scheduler.step import Capacity, PageGrant, RowSetup, StepPlan
 
@@ -18,35 +21,41 @@ class Batch:
         self._setups: list[RowSetup] = []
         self._grants: list[PageGrant] = []
 
-    def add_steady(self, requests: list[Request]) -> None:
-        """One token each, for requests whose rows need nothing else. Most entries of most steps come this way."""
-        requests = requests[: self.num_free_tokens]
-        for request in requests:
-            assert request.seat is not None
-            request.num_scheduled_tokens += 1
-            request.last_step = self.number
-            self._rows.append(request.seat.row)
-            self.lengths.append(request.num_scheduled_tokens)
-        self.requests += requests
-        self._num_new_tokens += [1] * len(requests)
-        self.num_free_tokens -= len(requests)
+    def add_steady(self, requests: Iterable[Request]) -> list[Request]:
+        """Begin with those that need one token and nothing else, as most do in most steps. Returns the others."""
+        entries, rows, lengths, number = self.requests, self._rows, self.lengths, self.number
+        candidates, others = iter(requests), []
+        for request in islice(candidates, self.num_free_tokens):
+            length = request.num_scheduled_tokens + 1
+            if length <= request.max_steady_tokens and request.seat is not None:
+                request.num_scheduled_tokens = length
+                request.last_step = number
+                entries.append(request)
+                rows.append(request.seat.row)
+                lengths.append(length)
+            else:
+                others.append(request)
+        self._num_new_tokens = [1] * len(entries)
+        self.num_free_tokens -= len(entries)
+        return [*others, *candidates]
 
     def add(self, request: Request) -> None:
         """As many of a request's due tokens as fit. Its allocation has the pages for them."""
         assert request.seat is not None
-        row, allocation = request.seat
+        row, allocation = request.seat.row, request.seat.allocation
         if not request.num_granted_pages:
             self._setups.append(RowSetup(row, request.token_ids[:], request.num_scheduled_tokens, request.sampling))
         if (first_index := request.num_granted_pages) < allocation.num_pages:
             for group, page_table in enumerate(allocation.page_tables):
                 self._grants.append(PageGrant(group, row, first_index, page_table[first_index:]))
             request.num_granted_pages = allocation.num_pages
-            request.num_writable_tokens = min(allocation.num_pages * self._page_size, request.max_computed_tokens)
         num_tokens = min(request.num_due_tokens, self.num_free_tokens)
         if num_tokens > 1 or not first_index:
             self.prefilling.append(request)
             self.num_prefill_tokens += num_tokens
         request.num_scheduled_tokens += num_tokens
+        if request.num_scheduled_tokens >= len(request.token_ids):
+            request.max_steady_tokens = min(allocation.num_pages * self._page_size, request.max_computed_tokens)
         request.last_step = self.number
         self.requests.append(request)
         self.lengths.append(request.num_scheduled_tokens)

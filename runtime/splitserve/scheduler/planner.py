@@ -50,13 +50,8 @@ class Planner:
         self._seats.give_up(request)
 
     def _add_running(self, batch: Batch) -> list[Request]:
-        steady, others = [], []
-        for request in self._running:
-            if len(request.token_ids) - 1 <= request.num_scheduled_tokens < request.num_writable_tokens:
-                steady.append(request)
-            elif request.num_scheduled_tokens < request.max_computed_tokens:
-                others.append(request)
-        batch.add_steady(steady)
+        others = batch.add_steady(self._running)
+        others = [request for request in others if request.num_scheduled_tokens < request.max_computed_tokens]
         # Answers in progress go ahead of a long prompt, which would leave them no budget.
         others.sort(key=lambda request: request.num_due_tokens > 1)
         return self._add_each(batch, others)
@@ -67,10 +62,7 @@ class Planner:
         for request in requests:
             if not batch.num_free_tokens:
                 break
-            assert request.seat is not None
-            allocation = request.seat.allocation
-            has_slot = request.num_scheduled_tokens < allocation.num_pages * self._cache.page_size
-            if has_slot or self._cache.grow(allocation, 1):
+            if self._seats.ensure_slot(request):
                 batch.add(request)
             else:
                 starved.append(request)

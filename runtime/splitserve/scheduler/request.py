@@ -1,7 +1,7 @@
 """A request inside an engine: its tokens, and how far their KV has come."""
 
 from array import array
-from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -20,7 +20,8 @@ class Direction(Enum):
     STORE = auto()  # its KV and its next token go elsewhere, and it ends there
 
 
-class Seat(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Seat:
     """What an admitted request holds."""
 
     row: int
@@ -44,7 +45,7 @@ class Request:
         self.max_computed_tokens = max(self._max_length - 1, len(self.token_ids))
         self.num_scheduled_tokens = 0  # that have KV once the steps in flight are done
         self.num_granted_pages = 0  # that its row's page table has; 0 until the row is set up
-        self.num_writable_tokens = 0  # what `num_scheduled_tokens` may reach with no further grant
+        self.max_steady_tokens = 0  # how far it can go one token a step with no further grant; 0 while it is behind
         self.seat: Seat | None = None
         self.last_step = 0  # the number of the newest step that it is in
         self.transfer: Direction | None = None  # from the look-up until the transfer has ended
@@ -53,8 +54,9 @@ class Request:
         self.is_finished = False
 
         self._report_interval = submit.report_interval
-        self._num_initial_tokens = self._num_reported_tokens = len(self.token_ids)
-        self._next_report_length = len(self.token_ids) + 1
+        self._unreported: list[int] = []
+        self._has_reported = False
+        self._max_streaming_length = 0  # below it, each token is reported as it comes, with nothing else to tell
 
     @property
     def key(self) -> RequestKey:
@@ -65,24 +67,32 @@ class Request:
         """How many tokens a step could compute. If all known ones are scheduled, the device knows one more."""
         return max(len(self.token_ids) - self.num_scheduled_tokens, 1)
 
-    def append(self, token_ids: Sequence[int]) -> Output | None:
+    def append(self, token_ids: list[int]) -> Output | None:
         """Take sampled tokens, up to the one that ends the answer. Returns an output if one is due."""
         known = self.token_ids
+        length = len(known)
+        # The middle of a stream: this runs for nearly every row of every step.
+        if length + len(token_ids) < self._max_streaming_length and self._stop_token_ids.isdisjoint(token_ids):
+            known.fromlist(token_ids)
+            return Output(self.rid, self.attempt, length - self.num_prompt_tokens, token_ids)
         for token_id in token_ids:
             if len(known) < self._max_length:
                 known.append(token_id)
+                self._unreported.append(token_id)
             if len(known) == self._max_length:
                 return self.report(Finish(reason="length", num_preemptions=self.num_preemptions))
             if token_id in self._stop_token_ids:
                 finish = Finish(reason="stop", matched_token_id=token_id, num_preemptions=self.num_preemptions)
                 return self.report(finish)
-        return self.report(None) if len(known) >= self._next_report_length else None
+        is_due = not self._has_reported or len(self._unreported) >= self._report_interval
+        return self.report(None) if is_due else None
 
     def report(self, finish: Finish | None) -> Output:
         """All that the frontend has not been told yet."""
-        start = self._num_reported_tokens
-        self._num_reported_tokens = end = len(self.token_ids)
-        self._next_report_length = end + self._report_interval
-        cached_tokens = self.cached_tokens if start == self._num_initial_tokens else None
-        position = start - self.num_prompt_tokens
-        return Output(self.rid, self.attempt, position, self.token_ids[start:].tolist(), finish, cached_tokens)
+        token_ids, self._unreported = self._unreported, []
+        cached_tokens = None if self._has_reported else self.cached_tokens
+        self._has_reported = True
+        if self._report_interval == 1:
+            self._max_streaming_length = self._max_length
+        position = len(self.token_ids) - len(token_ids) - self.num_prompt_tokens
+        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens)

@@ -92,13 +92,17 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
         self._seats.retire_step()
+        num_generated_tokens = 0
         for request, length, token_ids in zip(batch.requests, batch.lengths, result.token_ids, strict=True):
             if request.is_finished:
                 continue  # it ended after this step was planned
             if request.transfer is not None:
                 self._store(request, length, token_ids)
             elif length == len(request.token_ids):
-                self._append(request, token_ids)
+                num_generated_tokens += len(token_ids)
+                if (output := request.append(token_ids)) is not None:
+                    self._emit(request, output)
+        self.counters.num_generated_tokens += num_generated_tokens
         self.counters.num_steps += 1
         self.counters.num_graph_steps += result.used_graph
         self.counters.num_computed_tokens += self._capacity.max_step_tokens - batch.num_free_tokens
@@ -125,16 +129,13 @@ class Scheduler:
         elif request.transfer is Direction.STORE:
             request.max_computed_tokens = len(request.token_ids)
 
-    def _append(self, request: Request, token_ids: Sequence[int]) -> None:
-        self.counters.num_generated_tokens += len(token_ids)
-        if output := request.append(token_ids):
-            self._outputs[request.frontend].append(output)
-            if output.finish is not None:
-                self._forget(request)
-
     def _end(self, request: Request, finish: Finish) -> None:
-        self._outputs[request.frontend].append(request.report(replace(finish, num_preemptions=request.num_preemptions)))
-        self._forget(request)
+        self._emit(request, request.report(replace(finish, num_preemptions=request.num_preemptions)))
+
+    def _emit(self, request: Request, output: Output) -> None:
+        self._outputs[request.frontend].append(output)
+        if output.finish is not None:
+            self._forget(request)
 
     def _forget(self, request: Request) -> None:
         request.is_finished = True
@@ -181,5 +182,6 @@ class Scheduler:
         request.cached_tokens = replace(request.cached_tokens, **{event.source: num_loaded})
         self.counters.num_cached_tokens += num_loaded
         self._planner.resume_loaded(request)
-        if event.next_token_id is not None:
-            self._append(request, [event.next_token_id])
+        if event.next_token_id is not None and (output := request.append([event.next_token_id])):
+            self.counters.num_generated_tokens += len(output.token_ids)
+            self._emit(request, output)

@@ -7,6 +7,7 @@ from splitserve.cache.pool import PoolCorruptedError
 from splitserve.scheduler.request import Request, Seat
 
 MAX_HEADROOM_TOKENS = 256
+GROWTH_TOKENS = 128
 
 
 class Seats:
@@ -43,8 +44,18 @@ class Seats:
             return None
         request.seat = Seat(self._free_rows.pop(), allocation)
         request.num_scheduled_tokens = allocation.prefix.depth * self._cache.page_size
-        request.num_granted_pages = request.num_writable_tokens = 0
+        request.num_granted_pages = request.max_steady_tokens = 0
         return request.seat
+
+    def ensure_slot(self, request: Request) -> bool:
+        """Find room for one more token, if there is any. While all could, it takes several pages, to ask less often."""
+        assert request.seat is not None
+        cache, allocation = self._cache, request.seat.allocation
+        if request.num_scheduled_tokens < allocation.num_pages * cache.page_size:
+            return True
+        num_pages = cache.pages_for(min(GROWTH_TOKENS, request.max_computed_tokens - request.num_scheduled_tokens))
+        is_plentiful = cache.num_available_pages >= self._num_rows * cache.pages_for(GROWTH_TOKENS)
+        return cache.grow(allocation, num_pages if is_plentiful else 1)
 
     def publish(self, request: Request) -> None:
         """Offer a request's KV to later steps. They run in order, so KV that is still in flight is as good as there."""
@@ -66,9 +77,9 @@ class Seats:
 
     def reclaim(self, request: Request) -> None:
         if request in self._leaving and request.last_step <= self.num_retired_steps and request.transfer is None:
-            row, allocation = self._leaving.pop(request)
-            self._free_rows.append(row)
-            self._cache.release(allocation)
+            seat = self._leaving.pop(request)
+            self._free_rows.append(seat.row)
+            self._cache.release(seat.allocation)
             request.seat = None
 
     def check_idle(self) -> None:

@@ -59,7 +59,7 @@ class StepPlan:
 @dataclass(frozen=True, slots=True)
 class StepResult:
     # Per entry, the tokens that the step appended to the row. Meaningless for a row that has not caught up.
-    token_ids: Sequence[Sequence[int]]
+    token_ids: Sequence[list[int]]
     used_graph: bool = False
 
 

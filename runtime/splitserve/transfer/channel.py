@@ -19,7 +19,8 @@ Expected = TypeVar("Expected", bound=Frame)
 class Channel:
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with contextlib.suppress(OSError):  # it is reset already, which its first use reports
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._timeout_s = timeout_s
         self._loop = asyncio.get_running_loop()
