@@ -122,6 +122,15 @@ def test_a_request_may_fill_the_whole_pool_even_beside_its_cached_twin():
         assert answer_alone(rig, prompt(16), 16).token_ids == reference_output(prompt(16), 16)
 
 
+def test_a_prompt_that_is_being_sent_is_not_preempted():
+    rig = Rig(num_pages=(32,), max_step_tokens=2)
+    older = rig.submit(prompt(2), 100)
+    sent = rig.submit(prompt(72, first=1), 1, side="send")
+    rig.run()
+    assert (sent.finish.reason, sent.finish.num_preemptions) == ("handed_off", 0)
+    assert (older.token_ids, older.finish.num_preemptions) == (reference_output(prompt(2), 100), 1)
+
+
 def test_a_failed_load_keeps_the_pages_that_arrived():
     rig = Rig()
     answer = rig.submit(prompt(30), 4, side="receive")
