@@ -17,3 +17,11 @@ def real_model():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -177,8 +177,9 @@ def _decode_attention(
     queries = load_rotated(qkv + heads * HEAD_DIM, in_group, query_rotation, eps, HEAD_DIM, BLOCK_DIM)
     new_key = load_rotated(qkv + (NUM_HEADS + kv_head) * HEAD_DIM, in_head, key_rotation, eps, HEAD_DIM, BLOCK_DIM)
     new_value = tl.load(qkv + (NUM_HEADS + NUM_KV_HEADS + kv_head) * HEAD_DIM + channels, in_head, other=0.0)
-    tl.store(new_slot + channels, new_key, in_head & is_last)
-    tl.store(new_slot + VALUES + channels, new_value, in_head & is_last)
+    if is_last:
+        tl.store(new_slot + channels, new_key, in_head)
+        tl.store(new_slot + VALUES + channels, new_value, in_head)
 
     # The last split starts its softmax from the new token, so it need not read back what it has just written.
     new_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale_log2

@@ -29,6 +29,13 @@ def _load_weights(rows: tl.tensor, gains: tl.tensor, channels: tl.tensor, NUM_IN
 
 
 @triton.jit
+def _multiply(tile: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Sums each 8 neighbouring products. One thread holds those, so this costs nothing and frees registers."""
+    products = tile.to(tl.float32) * values[None, :]
+    return tl.sum(tl.reshape(products, (tile.shape[0], tile.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
 def _matvec(
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -60,12 +67,12 @@ def _matvec(
     residual = tl.load(outputs + targets, targets < NUM_OUTPUTS).to(tl.float32) if ACCUMULATE else 0.0
     values = tl.load(inputs + channels, channels < NUM_INPUTS, other=0.0).to(tl.float32)
     squares = values * values
-    products = tile.to(tl.float32) * (values * tile_gains)[None, :]
+    products = _multiply(tile, values * tile_gains)
     for start in tl.range(BLOCK_INPUTS, NUM_INPUTS, BLOCK_INPUTS):
         tile, tile_gains = _load_weights(rows, gains, start + channels, NUM_INPUTS)
         values = tl.load(inputs + start + channels, start + channels < NUM_INPUTS, other=0.0).to(tl.float32)
         squares += values * values
-        products += tile.to(tl.float32) * (values * tile_gains)[None, :]
+        products += _multiply(tile, values * tile_gains)
 
     result = tl.sum(products, 1)
     if gains is not None:
@@ -103,7 +110,7 @@ def matvec(
         GATED=gated,
         ACCUMULATE=residual is not None,
         BLOCK_OUTPUTS=tiles.block_outputs,
-        BLOCK_INPUTS=min(tiles.block_inputs, triton.next_power_of_2(num_inputs)),
+        BLOCK_INPUTS=min(tiles.block_inputs, triton.next_power_of_2(max(num_inputs, 8))),
         num_warps=tiles.num_warps,
         **chained(),
     )

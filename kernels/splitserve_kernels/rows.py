@@ -46,7 +46,7 @@ def _prepare_batch(
         position = tl.where(real, first_position + tokens - start, 0)
         tl.store(positions + tokens, position, written)
         tl.store(token_ids + tokens, tl.load(row_tokens + row * row_tokens_stride + position, real, other=0), written)
-        has_slot = real & (end - start > 1)
+        has_slot = tokens < tl.where(end - start > 1, end, start)
         for group in tl.static_range(NUM_GROUPS):
             page_ids = page_tables + group * group_stride + row * page_table_stride
             slot = tl.load(page_ids + position // PAGE_SIZE, has_slot, other=0) * PAGE_SIZE + position % PAGE_SIZE

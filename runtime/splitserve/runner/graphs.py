@@ -1,7 +1,9 @@
 """CUDA graphs of whole steps, sampling included. A step replays the smallest graph that has room for it."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ import torch
 from splitserve.errors import StartupError
 from splitserve.runner.forward import Forward
 from splitserve.runner.layout import StepLayout, StepSize
-from splitserve.runner.staging import staged
+from splitserve.runner.staging import Integers, staged
 
 MIXED_TOKEN_COUNTS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2040)
 # Every prefill that a graph has room for costs it empty programs in each layer.
@@ -34,20 +36,29 @@ def graph_sizes(batch_sizes: Sequence[int], max_mixed_tokens: int) -> list[StepS
     return sizes
 
 
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, memory_pool: "torch.cuda._POOL_HANDLE") -> Iterator[None]:
+    """Like `torch.cuda.graph`, less the garbage collection with which that starts each capture."""
+    gc.disable()  # collecting an older graph would be a CUDA call that breaks the capture
+    graph.capture_begin(memory_pool)
+    try:
+        yield
+    finally:
+        gc.enable()
+        graph.capture_end()
+
+
 class StepGraph:
-    def __init__(self, forward: Forward, size: StepSize, memory_pool: torch.cuda._POOL_HANDLE) -> None:
+    def __init__(self, forward: Forward, size: StepSize, memory_pool: "torch.cuda._POOL_HANDLE") -> None:
         self.size = size
         # All zeros is a step of nothing but padding, which changes no row and no page.
-        self._host_words = np.zeros(size.num_row_words + size.num_entries + 1, np.int32)
+        self._host_words: Integers = np.zeros(size.num_row_words + size.num_entries + 1, np.int32)
         self._words = torch.from_numpy(self._host_words).to(forward.pool.device)
         self._graph = torch.cuda.CUDAGraph()
         entries = size.entries(self._words)
         forward(entries)  # what compiles or allocates on first use must not do so during the capture
-        self._graph.capture_begin(memory_pool)
-        try:
+        with capturing(self._graph, memory_pool):
             self._sampled = forward(entries)
-        finally:
-            self._graph.capture_end()
         self._graph.replay()  # the first replay uploads the graph
 
     def replay(self, layout: StepLayout) -> torch.Tensor:

@@ -12,6 +12,8 @@ from splitserve.runner.staging import upload
 from splitserve.scheduler.step import PageGrant, RowSetup
 from splitserve_kernels.operands import Rows
 
+MIN_TEMPERATURE = 1e-6  # below it, dividing logits by it could overflow
+
 # Values that go to neighbouring words of the rows' memory, after the index of the first.
 Run = tuple[int, Sequence[int]]
 
@@ -50,7 +52,8 @@ class DeviceRows:
     def _setup_runs(self, setup: RowSetup) -> Iterator[Run]:
         sampling = setup.sampling
         # With tied logits a cutoff keeps them all, and then a top-k of 1 would not be greedy.
-        temperature = 0.0 if sampling.top_k == 1 else sampling.temperature
+        is_greedy = sampling.top_k == 1 or sampling.temperature < MIN_TEMPERATURE
+        temperature = 0.0 if is_greedy else sampling.temperature
         key = hashlib.blake2b(struct.pack("<QQ", sampling.seed, sampling.sample_index), digest_size=8).digest()
         values = {
             "tokens": setup.token_ids,
@@ -59,7 +62,7 @@ class DeviceRows:
             "noise_key": struct.unpack("<ii", key),
             "top_k": [min(sampling.top_k, 2**31 - 1)],
             "temperature": _float_word(temperature),
-            "top_p": _float_word(sampling.top_p),
+            "top_p": _float_word(max(sampling.top_p, 1e-30)),
             "min_p": _float_word(sampling.min_p),
         }
         for name, words in values.items():

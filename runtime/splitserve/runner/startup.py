@@ -20,6 +20,7 @@ from splitserve.runner import graphs, warm_up
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.forward import Forward
 from splitserve.runner.kv_pool import PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
+from splitserve.runner.layout import StepSize
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.rows import DeviceRows
@@ -140,7 +141,7 @@ class RunnerBuilder:
         warm_up.run_largest_step(self._runner_with(num_pages=1))
         return torch.cuda.max_memory_reserved() - resting_bytes
 
-    def _graph_sizes(self) -> list[graphs.StepSize]:
+    def _graph_sizes(self) -> list[StepSize]:
         options, limits = self._options, self._limits
         if self._device.type != "cuda" or options.disable_cuda_graph or not self._kernels.graphs_decode:
             return []

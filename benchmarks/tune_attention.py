@@ -1,0 +1,63 @@
+"""Ranks the tiles of the attention kernels. The best go into `decode_attention.py` and `prefill_attention.py`.
+
+python benchmarks/tune_attention.py llama-3.1-8b qwen3-0.6b
+"""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+
+from splitserve.bench.workloads import throughput_lengths
+from splitserve_kernels.decode_attention import DecodeTiles
+from splitserve_kernels.prefill_attention import PrefillTiles
+from step_timer import Trial, compile_in_parallel, microseconds
+
+# Tokens per tile, warps and stages. The page table's loads take half of the stages.
+DECODE_KERNELS = [(32, 2, 5), (32, 2, 7), (32, 4, 5), (64, 2, 3), (64, 2, 5), (64, 4, 2), (64, 4, 3), (64, 4, 5)]
+DECODE_KERNELS += [(128, 4, 2), (128, 4, 3), (128, 4, 5), (128, 8, 3), (128, 8, 5), (256, 8, 2), (32, 1, 3), (32, 1, 5)]
+PREFILL_TILES = [PrefillTiles(128, 64, 8, 3), PrefillTiles(128, 64, 8, 5), PrefillTiles(128, 128, 8, 3)]
+PREFILL_TILES += [PrefillTiles(128, 128, 8, 5), PrefillTiles(64, 64, 4, 3), PrefillTiles(64, 64, 4, 5)]
+PREFILL_TILES += [PrefillTiles(128, 64, 4, 3), PrefillTiles(64, 128, 4, 3), PrefillTiles(128, 32, 4, 5)]
+
+
+def decode_tiles(num_entries: int) -> list[DecodeTiles]:
+    splittings = [(32, 1), (64, 1), (128, 1), (512, 1), (64, 2)] if num_entries <= 4 else [(128, 2), (128, 4), (128, 8)]
+    return [
+        DecodeTiles(block, min_split, programs, num_warps, num_stages)
+        for (block, num_warps, num_stages), (min_split, programs) in itertools.product(DECODE_KERNELS, splittings)
+        if block <= min_split
+    ]
+
+
+def cases(name: str) -> dict[str, list[Trial]]:
+    lengths = [request.prompt + request.output // 3 for request in throughput_lengths()]
+    decodes = {"1 x 256": [256], "1 x 8192": [8192]} | {f"{n} uneven": lengths[:n] for n in (4, 16, 64, 128, 256)}
+    prefills = {"8192": ((0, 8192),), "16 x 512": ((0, 512),) * 16, "2048 after 8192": ((8192, 2048),)}
+    return {
+        f"decode {title}": [
+            Trial(name, tuple((length, 1) for length in each), decode=tiles) for tiles in decode_tiles(len(each))
+        ]
+        for title, each in decodes.items()
+    } | {
+        f"prefill {title}": [Trial(name, spans, prefill=tiles) for tiles in (None, *PREFILL_TILES)]
+        for title, spans in prefills.items()
+    }
+
+
+def report(title: str, trials: Sequence[Trial]) -> None:
+    ranked = sorted(zip(microseconds(trials, 5), trials, strict=True), key=lambda pair: pair[0])
+    print(title + ":", ", ".join(f"{tuple(trial.decode or trial.prefill or ())} {us:.0f}" for us, trial in ranked))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", help="benchmark shapes, model folders or hub repositories")
+    for name in parser.parse_args().models:
+        trials = cases(name)
+        compile_in_parallel(trials["decode 1 x 256"] + trials["prefill 16 x 512"])
+        for title, each in trials.items():
+            report(f"{name}, {title}", each)
+
+
+if __name__ == "__main__":
+    main()

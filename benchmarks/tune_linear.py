@@ -1,0 +1,114 @@
+"""Measures the fastest kernel for each linear layer of some models, and adds the choices to the kernels' table.
+
+python benchmarks/tune_linear.py llama-3.1-8b qwen3-0.6b Qwen/Qwen3-8B
+"""
+
+import argparse
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import splitserve_kernels
+from splitserve_kernels.linear_tiles import LinearShape, Tiles, choose_tiles
+from splitserve_kernels.matmul import MatmulTiles
+from splitserve_kernels.matvec import MatvecTiles
+from step_timer import NUM_ROWS, Trial, compile_in_parallel, microseconds, short_model
+
+TABLE = Path(splitserve_kernels.__file__).with_name("linear_tiles.json")
+TOKEN_COUNTS = (1, 16, 32, 64, 128, 192, 256, 512, 2048, 8192)
+# cuBLAS or an earlier choice stays unless another is this much faster: each new kernel lengthens a cold start.
+MIN_GAIN = 0.002
+
+
+def linear_shapes(name: str) -> list[LinearShape]:
+    model, _, _ = short_model(name)
+    layers = {
+        path.rpartition(".")[2]: module for path, module in model.named_modules() if path.endswith(("proj", "head"))
+    }
+    return [LinearShape(*module.weight.shape, gated=path == "gate_up_proj") for path, module in layers.items()]  # type: ignore[misc]
+
+
+def matvec_candidates(shape: LinearShape) -> Iterator[Tiles]:
+    for outputs, inputs, num_warps in itertools.product((1, 2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)):
+        weights_per_thread = outputs * (1 + shape.gated) * inputs // (32 * num_warps)
+        if inputs <= shape.num_inputs and 32 <= weights_per_thread <= 128 and inputs >= 128 * num_warps:
+            yield MatvecTiles(outputs, inputs, num_warps)
+
+
+def matmul_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
+    yield None
+    if num_tokens > NUM_ROWS:
+        yield from (MatmulTiles(128, 256, 64, 8, stages, persistent=True) for stages in (3, 4))
+        yield from (MatmulTiles(128, 128, 64, 4, 5, persistent=True), MatmulTiles(256, 128, 64, 8, 4, persistent=True))
+        yield MatmulTiles(128, 128, 64, 4, 3)
+        return
+    token_blocks = [size for size in (16, 32, 64, 128, 256) if num_tokens / 8 <= size < 2 * num_tokens]
+    for tokens, rows, shared_kib in itertools.product(token_blocks, (16, 32, 64, 128, 256), (100, 200)):
+        num_tiles = math.ceil(num_tokens / tokens) * math.ceil(shape.num_rows / rows)
+        inputs = 256 if tokens + rows <= 64 else 128 if tokens + rows <= 128 else 64
+        num_stages = min(8, shared_kib * 1024 // (2 * inputs * (tokens + rows)))
+        is_sensible = num_tiles >= 30 and (num_tiles <= 600 or (rows >= 64 and tokens >= min(num_tokens, 128)))
+        if is_sensible and num_stages >= 3 and tokens * rows <= 128 * 256:
+            yield MatmulTiles(tokens, rows, inputs, 8 if tokens * rows > 128 * 128 else 4, num_stages)
+
+
+def candidates(shape: LinearShape, num_tokens: int) -> list[Tiles]:
+    return list(matvec_candidates(shape) if num_tokens == 1 else matmul_candidates(shape, num_tokens))
+
+
+def spans_of(num_tokens: int) -> tuple[tuple[int, int], ...]:
+    if num_tokens > NUM_ROWS:
+        return ((0, 512),) * (num_tokens // 512)
+    return ((256 if num_tokens == 1 else 16, 1),) * num_tokens
+
+
+def tune(name: str, counts: list[int]) -> dict[LinearShape, dict[int, Tiles]]:
+    shapes = linear_shapes(name)
+    cases = [(shape, count) for count in counts for shape in shapes if count <= NUM_ROWS or shape != shapes[-1]]
+    distinct = {(shape, tiles): count for shape, count in cases for tiles in candidates(shape, count)}
+    compile_in_parallel([Trial(name, spans_of(count), {shape: tiles}) for (shape, tiles), count in distinct.items()])
+
+    table: dict[LinearShape, dict[int, Tiles]] = {
+        shape: {count: choose_tiles(shape, count, 2) for count in TOKEN_COUNTS} for shape in shapes
+    }
+    # One token goes twice: there, each kernel's best depends the most on its neighbours.
+    for shape, count in [case for case in cases if case[1] == 1] + cases:
+        chosen = {other: choices[count] for other, choices in table.items()}
+        options = candidates(shape, count)
+        trials = [Trial(name, spans_of(count), chosen | {shape: tiles}) for tiles in options]
+        times = dict(zip(options, microseconds(trials), strict=True))
+        best = min(times, key=times.__getitem__)
+        for settled in (None, *(tiles for other, tiles in table[shape].items() if other < count)):
+            if count > 1 and times.get(settled, math.inf) < times[best] * (1 + MIN_GAIN):
+                best = settled
+                break
+        table[shape][count] = best
+        ranking = ", ".join(
+            f"{tuple(tiles or ())} {times[tiles]:.0f}" for tiles in sorted(times, key=times.__getitem__)[:4]
+        )
+        print(f"{shape.name} at {count}: cuBLAS {times.get(None, math.nan):.0f} us; {ranking}", flush=True)
+    return table
+
+
+def without_repeats(choices: dict[int, Tiles]) -> dict[int, Tiles]:
+    following = [*list(choices.values())[1:], "nothing"]
+    return {count: tiles for (count, tiles), after in zip(choices.items(), following, strict=True) if tiles != after}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", help="benchmark shapes, model folders or hub repositories")
+    parser.add_argument("--counts", nargs="+", type=int, choices=TOKEN_COUNTS, default=TOKEN_COUNTS, help="of tokens")
+    arguments, table = parser.parse_args(), json.loads(TABLE.read_text())
+    for name in arguments.models:
+        table |= {
+            shape.name: without_repeats(choices) for shape, choices in tune(name, sorted(arguments.counts)).items()
+        }
+        lines = (f"  {json.dumps(shape)}: {json.dumps(choices)}" for shape, choices in sorted(table.items()))
+        TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""With a GPU these tests run the kernels on it. Without one they run them in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from kernel_cases import DEVICE
+
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def dtype(request):
+    if request.param == "bfloat16" and DEVICE == "cpu":
+        pytest.skip("the interpreter's bfloat16 products are wrong")
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(autouse=True)
+def fresh_random_inputs():
+    print("seed", torch.seed())

@@ -1,0 +1,99 @@
+"""The tuned path, with graphs, against transformers on the same seeded weights."""
+
+import random
+
+import pytest
+import torch
+import triton
+
+from logit_rig import LogitRig, transformers_logits, worst_error
+from splitserve.bench.shapes import SHAPES
+from splitserve.protocol.messages import Sampling
+from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan
+from tiny_models import write_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+# The benchmark shapes meet the tuned tiles; the others meet the fallbacks.
+MODELS = {
+    "llama-3.1-8b": ("llama", "bfloat16", {size: SHAPES["llama-3.1-8b"][size] for size in SIZES}),
+    "qwen3-0.6b": ("qwen3", "bfloat16", {size: SHAPES["qwen3-0.6b"][size] for size in SIZES}),
+    "float16, heads of 80": (
+        "qwen2",
+        "float16",
+        {"hidden_size": 560, "num_attention_heads": 7, "num_key_value_heads": 1},
+    ),
+    "odd sizes, heads of 256": ("qwen3", "bfloat16", {"hidden_size": 333, "intermediate_size": 777, "head_dim": 256}),
+    "float32": ("llama", "float32", {}),
+}
+
+
+def random_ids(length):
+    return random.choices(range(500), k=length)
+
+
+def assert_as_exact_as_transformers(rig, model_path, prompts, answers):
+    """Against float32, we may be no further off than transformers is in our type, with half as much again for luck."""
+    exact = transformers_logits(model_path, prompts, answers, torch.float32, "cuda")
+    theirs = worst_error(transformers_logits(model_path, prompts, answers, rig.dtype, "cuda"), exact)
+    ours = worst_error([answer.logits for answer in answers], exact)
+    print(f"worst relative error of a position's logits: ours {ours:.2e}, transformers' {theirs:.2e}")
+    assert ours < max(1.5 * theirs, 1e-4)
+    assert all(answer.token_ids == answer.logits.argmax(1).tolist() for answer in answers)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_under_graphs_chunking_prefix_hits_and_preemption(name, tmp_path, monkeypatch):
+    family, dtype, sizes = MODELS[name]
+    model_path = write_tiny_model(tmp_path, family, num_hidden_layers=3, **sizes)
+    rig = LogitRig(model_path, dtype=dtype, chunked_prefill_size=2304, max_total_tokens=9000, max_running_requests=160)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
+
+    shared = random_ids(2200)
+    long_prompts = [shared + random_ids(500), shared + random_ids(9), random_ids(2048)]
+    short_prompts = [random_ids(random.randint(1, 40)) for _ in range(150)]
+    batches = [(long_prompts, 6), (short_prompts, 110), ([random_ids(100)], 40)]
+    answers = [answer for prompts, num_tokens in batches for answer in rig.generate(prompts, num_tokens)]
+
+    assert not compiled
+    assert answers[1].num_cached_tokens > 2000
+    assert any(answer.num_preemptions for answer in answers)
+    assert rig.scheduler.counters.num_steps > rig.scheduler.counters.num_graph_steps > 100
+    assert_as_exact_as_transformers(rig, model_path, [prompt for prompts, _ in batches for prompt in prompts], answers)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attention_backend": "torch_native"},
+        {"attention_backend": "triton", "disable_cuda_graph": True},
+        {"prefill_attention_backend": "torch_native", "cuda_graph_bs": [2], "page_size": 1},
+    ],
+    ids=str,
+)
+def test_backend_and_graph_flags_keep_the_logits(settings, tiny_model):
+    rig = LogitRig(tiny_model, dtype="bfloat16", chunked_prefill_size=64, max_total_tokens=2048, **settings)
+    prompts = [random_ids(length) for length in (100, 1, 30)]
+    assert_as_exact_as_transformers(rig, tiny_model, prompts, rig.generate(prompts, 20))
+    assert bool(rig.scheduler.counters.num_graph_steps) == ("cuda_graph_bs" in settings)
+
+
+def test_submitting_a_step_never_waits_for_the_device(tiny_model):
+    runner = LogitRig(tiny_model, dtype="bfloat16", max_total_tokens=4096).runner
+    setups = [RowSetup(0, random_ids(2100), 0, Sampling(temperature=1.0, top_p=0.9))]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        prefill = runner.submit(StepPlan(setups, [PageGrant(0, 0, 0, range(132))], [0], [2100], [2100]))
+        decode = runner.submit(StepPlan([], [], [0], [1], [2101]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (prefill.result().used_graph, decode.result().used_graph) == (False, True)
+
+
+def test_a_seed_gives_the_same_tokens_on_the_gpu_and_the_cpu(tiny_model):
+    prompts = [[3, 4, 5], [6] * 40]
+    rigs = [LogitRig(tiny_model, device=device, max_total_tokens=2048) for device in ("cuda", "cpu")]
+    on_gpu, on_cpu = (rig.generate(prompts, 50, temperature=1.0, top_k=50, top_p=0.9) for rig in rigs)
+    assert [answer.token_ids for answer in on_gpu] == [answer.token_ids for answer in on_cpu]

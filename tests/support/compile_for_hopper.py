@@ -1,0 +1,80 @@
+"""Compiles every kernel for the H100 on a machine without one, as real steps would launch them.
+
+A stand-in driver names the target, and each launch becomes a compilation. Prints a line per compiled kernel.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kernel_cases import Step, random_norm, random_rotary
+from splitserve.protocol.messages import Sampling
+from splitserve_kernels.decode_attention import TILES_BY_ENTRIES, DecodeAttention
+from splitserve_kernels.linear import linear, linear_with_tiles
+from splitserve_kernels.linear_tiles import tuned_table
+from splitserve_kernels.suite import triton_suite
+
+compiled = {}
+
+
+def compile_instead_of_launching():
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 132}),
+        )
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+
+
+def launch_attention(head_dim, dtype, normed):
+    kernels, step = triton_suite(), Step([(5, 1), (0, 9)])
+    cache = step.cache(8, head_dim, dtype, [0, 0])
+    group, qkv = step.group(cache), torch.empty(10, 48, head_dim, dtype=dtype)
+    rotary = random_rotary(head_dim, 16, dtype, normed)
+    outputs = kernels.plan_prefill(group)(kernels.rotate_and_store(qkv, rotary, cache, group), cache)
+    for tiles in TILES_BY_ENTRIES.values():
+        DecodeAttention(group, False, tiles)(qkv, rotary, cache, outputs)
+
+
+def launch_linear(tiles, num_rows, num_inputs, gated, num_tokens=1, dtype=torch.bfloat16):
+    inputs, weight = torch.empty(num_tokens, num_inputs, dtype=dtype), torch.empty(num_rows, num_inputs, dtype=dtype)
+    if gated or num_rows > num_inputs:
+        linear_with_tiles(tiles, inputs, weight, norm=random_norm(num_inputs, dtype), gated=gated)
+    else:
+        linear_with_tiles(tiles, inputs, weight, residual=inputs.new_empty(num_tokens, num_rows))
+
+
+def launch_everything():
+    kernels, step = triton_suite(), Step([(5, 1)], samplings=[Sampling()])
+    batch = kernels.prepare_batch(step.entries, step.rows)
+    kernels.advance_rows(batch, kernels.sample(torch.empty(1, 128256).bfloat16(), batch, step.rows), step.rows)
+    launch_attention(128, torch.bfloat16, normed=False)
+    launch_attention(80, torch.float16, normed=True)
+    launch_attention(256, torch.bfloat16, normed=True)
+    launch_attention(128, torch.float32, normed=False)
+    for num_tokens in (1, 2):
+        linear(
+            torch.empty(num_tokens, 301), torch.empty(70, 301), torch.empty(70), random_norm(301, torch.float32), True
+        )
+    for shape, choices in tuned_table().items():
+        for num_tokens, tiles in choices.items():
+            launch_linear(tiles, *shape, num_tokens)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching()
+    launch_everything()
+    for kernel in compiled.values():
+        print(json.dumps([kernel.name, len(kernel.asm["cubin"]), kernel.metadata.shared]))

@@ -1,0 +1,105 @@
+"""Random steps for comparing kernels with their twins."""
+
+import dataclasses
+import itertools
+
+import torch
+
+from splitserve.protocol.messages import Sampling
+from splitserve.runner.rows import DeviceRows
+from splitserve.scheduler.step import PageGrant, RowSetup
+from splitserve_kernels import rows_twin
+from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, Norm, Rotary
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def integers(values):
+    return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
+
+
+def in_float32(operand):
+    """A copy for the twin, which is the more exact for it."""
+    if isinstance(operand, tuple):
+        return type(operand)(*map(in_float32, operand))
+    return operand.to(torch.float32, copy=True) if isinstance(operand, torch.Tensor) else operand
+
+
+def assert_close(actual, expected):
+    """Row by row, so that one wrong row cannot hide among many right ones."""
+    assert actual.shape == expected.shape
+    errors = (actual.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert errors.max() < TOLERANCE[actual.dtype], errors
+
+
+def random_norm(width, dtype):
+    return Norm((1 + 0.3 * randn(width)).to(dtype), 1e-5)
+
+
+def random_rotary(head_dim, num_positions, dtype, normed):
+    angles = 3 * randn(num_positions, head_dim // 2)
+    norms = [random_norm(head_dim, dtype) for _ in range(2 * normed)]
+    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
+
+
+class Step:
+    """`spans` are (cached tokens, new tokens) per entry, those of one new token first. Rows and pages are shuffled."""
+
+    def __init__(self, spans, page_size=16, padding=0, samplings=None, num_unscheduled=0, num_groups=1):
+        self.spans, self.page_size = spans, page_size
+        self.lengths = [cached + new for cached, new in spans]
+        self.row_ids = torch.randperm(len(spans) + 3)[: len(spans)].tolist()
+        page_counts = [-(-length // page_size) for length in self.lengths]
+        self.num_pages = sum(page_counts) + 2
+        grants = [
+            PageGrant(group, row, 0, page_ids.tolist())
+            for group in range(num_groups)
+            for row, page_ids in zip(self.row_ids, torch.randperm(self.num_pages)[2:].split(page_counts), strict=True)
+        ]
+        setups = [
+            RowSetup(row, torch.randint(1000, (cached + new + num_unscheduled,)).tolist(), cached, sampling)
+            for row, (cached, new), sampling in zip(self.row_ids, spans, samplings or itertools.repeat(Sampling()))  # noqa: B905
+        ]
+        context_length = max(self.lengths) + num_unscheduled
+        device_rows = DeviceRows(len(spans) + 3, context_length, num_groups, page_size, torch.device(DEVICE))
+        device_rows.update(setups, grants)
+        self.rows = device_rows.columns
+
+        self.starts = [0, *itertools.accumulate(new for _, new in spans)]
+        self.num_decodes = sum(new == 1 for _, new in spans)
+        self.entries = Entries(
+            rows=integers(self.row_ids + [self.row_ids[0]] * padding),
+            token_starts=integers(self.starts + self.starts[-1:] * padding),
+            num_tokens=self.starts[-1] + 2 * padding,
+            max_decodes=self.num_decodes + padding,
+            max_prefills=len(spans) - self.num_decodes + padding,
+            fresh_prompts=tuple(
+                FreshPrompt(entry, self.starts[entry], new) for entry, (cached, new) in enumerate(spans) if not cached
+            ),
+        )
+        self.batch = rows_twin.prepare_batch(self.entries, self.rows)
+
+    def copy_of_rows(self):
+        columns = {name: value.clone() for name, value in vars(self.rows).items() if isinstance(value, torch.Tensor)}
+        return dataclasses.replace(self.rows, **columns)
+
+    def group(self, cache):
+        head_bytes = cache.shape[-1] * cache.element_size()
+        return GroupBatch(
+            self.batch, self.rows.page_tables[0], self.batch.slots[0], self.page_size, cache.shape[2], head_bytes
+        )
+
+    def cache(self, num_kv_heads, head_dim, dtype, lengths):
+        """Random KV for the first `lengths` tokens of the entries, and NaN everywhere else."""
+        shape = (self.num_pages, 2, num_kv_heads, self.page_size, head_dim)
+        cache = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+        for row, length in zip(self.row_ids, lengths, strict=True):
+            positions = torch.arange(length, device=DEVICE)
+            pages = self.rows.page_tables[0, row, positions // self.page_size]
+            cache[pages, :, :, positions % self.page_size] = randn(length, 2, num_kv_heads, head_dim, dtype=dtype)
+        return cache

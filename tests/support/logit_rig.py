@@ -1,0 +1,91 @@
+"""The real scheduler and runner in this process, with every sampled position's logits kept for comparison."""
+
+import dataclasses
+from collections import deque
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.options import ServeOptions, from_mapping
+from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.runner.device import select_device, select_kernels
+from splitserve.runner.startup import RunnerBuilder
+from splitserve.scheduler.scheduler import Scheduler
+
+NO_TRANSFERS = SimpleNamespace(look_up=lambda request: None)
+
+
+class LogitRig:
+    def __init__(self, model_path, kernels=None, **settings):
+        options = from_mapping(ServeOptions, {"model_path": model_path, "max_running_requests": 8} | settings)
+        self.device = select_device(options.runner)
+        checkpoint = Checkpoint.fetch(options.model)
+        model, _ = checkpoint.load(self.device)
+        self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size
+        kernels = kernels or select_kernels(options.runner, self.device, self.dtype, model.shape.head_dim)
+        self._spare_row = options.scheduler.max_running_requests
+        self._logits_by_row = torch.zeros(self._spare_row + 1, self.vocab_size, device=self.device)
+        self._sample = kernels.sample
+        kernels = dataclasses.replace(kernels, sample=self._record_and_sample)
+        builder = RunnerBuilder(model, kernels, checkpoint.config.context_length, options.runner, options.scheduler)
+        self.runner = builder.build()
+        self.scheduler = Scheduler(self.runner.capacity, self.vocab_size, options.scheduler, NO_TRANSFERS)
+
+    def generate(self, prompts, num_tokens, **sampling):
+        """An answer per prompt, with its `token_ids`, `logits`, `num_cached_tokens` and `num_preemptions`."""
+        for index, prompt in enumerate(prompts):
+            request = GenerationRequest(
+                prompt_ids=prompt, sampling=Sampling(seed=index, **sampling), max_new_tokens=num_tokens
+            )
+            self.scheduler.add(b"rig", Submit(rid=str(index), attempt=0, request=request))
+        logits = self._run_until_idle()
+        outputs = self.scheduler.take_outputs()[b"rig"]
+        answers = []
+        for index, prompt in enumerate(prompts):
+            own = [output for output in outputs if output.rid == str(index)]
+            assert own[-1].finish.reason == "length", own[-1]
+            answer = SimpleNamespace(
+                token_ids=[token_id for output in own for token_id in output.token_ids],
+                logits=torch.stack([logits[index, len(prompt) + offset] for offset in range(num_tokens)]),
+                num_cached_tokens=own[0].cached_tokens.device,
+                num_preemptions=own[-1].finish.num_preemptions,
+            )
+            answers.append(answer)
+        return answers
+
+    def _record_and_sample(self, logits, batch, rows):
+        # On the device alone, so that CUDA graphs capture it.
+        self._logits_by_row[torch.where(batch.lengths > 0, batch.entries.rows, self._spare_row)] = logits.float()
+        return self._sample(logits, batch, rows)
+
+    def _run_until_idle(self):
+        logits, holders, in_flight = {}, {}, deque()
+        while not self.scheduler.is_idle:
+            if plan := self.scheduler.plan_step():
+                in_flight.append(self.runner.submit(plan))
+                holders |= {setup.row: setup.sampling.seed for setup in plan.setups}
+                for row, length in zip(plan.rows, plan.max_lengths, strict=True):
+                    logits[holders[row], length] = self._logits_by_row[row].clone()
+            if not plan or len(in_flight) == 2:
+                self.scheduler.commit(in_flight.popleft().result())
+        self.scheduler.check_idle()
+        return logits
+
+
+def transformers_logits(model_path, prompts, answers, dtype=torch.float32, device="cpu"):
+    """Per answer, the logits from which each of its tokens is drawn."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype).to(device).eval()
+    logits = []
+    with torch.inference_mode():
+        for prompt, answer in zip(prompts, answers, strict=True):
+            token_ids = torch.tensor([prompt + answer.token_ids[:-1]], device=device)
+            logits.append(model(token_ids, logits_to_keep=len(answer.token_ids)).logits[0].float())
+    return logits
+
+
+def worst_error(logits, expected):
+    """The largest relative error of any position."""
+    logits, expected = torch.cat(logits), torch.cat(expected)
+    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).max())
