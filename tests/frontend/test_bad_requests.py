@@ -50,6 +50,7 @@ MISTAKES = [
     (GENERATE, {"sampling_params": {"max_new_tokens": 4096}}, "sampling_params.max_new_tokens"),
     (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params"),
     (GENERATE, {"text": ["a", "b"], "sampling_params": [{}, {"top_k": 0}]}, "sampling_params[1].top_k"),
+    (CHAT, {"messages": GOOD[CHAT]["messages"] * 16385}, "messages"),
     (GENERATE, {"rid": ["a", "b"]}, "rid"),
     (GENERATE, {"return_logprob": [False, True]}, "return_logprob"),
     (GENERATE, {"lora_path": "tone"}, "lora_path"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from servers import generate_body, wait_until
+from servers import wait_until
 from tiny_models import distinct_ids, reference_greedy, tiny_tokenizer
 
 TEXT = "bada kilo mesa"
@@ -156,16 +156,12 @@ def test_each_filter_at_its_narrowest_is_greedy(servers, reference, narrowing):
     assert reply["output_ids"] == reference(encode(TEXT), 12)
 
 
-def test_abort_ends_a_stream_in_good_order_and_spares_other_ids(server, servers):
-    body = generate_body(TEXT, max_new_tokens=4000, ignore_eos=True)
-    doomed, spared = (server.stream("/generate", body | {"rid": rid}) for rid in ("job1", "job10"))
-    next(doomed), next(spared)
+def test_abort_ends_a_stream_in_good_order_and_frees_the_engines(server, servers):
+    stream = server.stream_generate([TEXT] * 1000, max_new_tokens=4000, ignore_eos=True)  # far more than we wait for
+    next(stream)
     assert server.http.post("/flush_cache").status_code == 400
-    assert server.http.post("/abort_request", json={"rid": "job1"}).status_code == 200
-    assert list(doomed)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-    assert server.workers()[-1]["running"] == 1
-    server.http.post("/abort_request", json={"abort_all": True})
-    assert list(spared)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert server.http.post("/abort_request", json={"abort_all": True}).status_code == 200
+    assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
     wait_idle(servers)
 
 

@@ -33,6 +33,12 @@ def test_text_and_batches_answer_as_transformers_does(engine, tiny_model):
     assert [reply["output_ids"] for reply in replies] == [reference_greedy(tiny_model, ids, 12) for ids in prompts]
 
 
+def test_a_batch_too_large_for_one_message_is_answered_in_full(engine, tiny_model):
+    prompt = distinct_ids(1025)
+    replies = engine.generate(input_ids=[prompt] * 100, sampling_params=GREEDY | {"max_new_tokens": 1})
+    assert [reply["output_ids"] for reply in replies] == [reference_greedy(tiny_model, prompt, 1)] * 100
+
+
 def test_every_way_of_calling_gives_the_same_answer(engine):
     async def from_a_loop():
         stream = await engine.async_generate("vuvu", GREEDY, stream=True)
@@ -67,6 +73,8 @@ def test_mistakes_raise_with_the_fields_name(engine):
         engine.generate("a", {"temperature": float("nan")})
     with pytest.raises(ValueError, match="return_logprob: not supported"):
         engine.generate("a", return_logprob=True)
+    with pytest.raises(ValueError, match=r"sampling_params\.n: the samples repeat"):
+        engine.generate(input_ids=[[5] * 4000] * 40, sampling_params={"n": 128})
     with pytest.raises(TypeError, match="sampling_param"):
         engine.generate("a", sampling_param={})
     with pytest.raises(ValueError, match="port is an option of servers"):

@@ -1,6 +1,7 @@
 """A real router over scripted workers, which fail exactly where a test wants them to."""
 
 import contextlib
+import shutil
 import signal
 import socket
 
@@ -196,14 +197,15 @@ def test_a_request_that_arrives_before_any_worker_waits_for_one(service, ask):
 
 def test_a_request_that_keeps_failing_ends_its_stream_with_an_error(service, background):
     worker = service.add()
-    events = background(list, service.router.stream_generate(PROMPT))
+    events = service.router.stream_generate(PROMPT)
+    first_event = background(next, events)
     first = worker.next_message()
     first.emit([10])
-    wait_until(lambda: service.router.metric("sglang:time_to_first_token_seconds_count", is_streaming="true"), "sent")
+    first_event.result()
     first.emit([], "error", status_code=500, message="it broke")
     for _ in range(MAX_ATTEMPTS - 1):
         worker.next_message().emit([], "error", status_code=500, message="it broke")
-    last = events.result()[-1]
+    last = list(events)[-1]
     assert last["meta_info"]["finish_reason"]["type"] == "abort"
     assert last["error"]["code"] == 503
     assert "it broke" in last["error"]["message"]
@@ -257,6 +259,19 @@ def test_hanging_up_aborts_both_sides(service, is_streaming):
     assert prefill.next_message() == decode.next_message() == Abort(rid, 0)
 
 
+def test_abort_by_id_takes_the_requests_samples_and_spares_longer_ids(service, background):
+    worker, post = service.add(), service.router.http.post
+    spared = background(post, "/generate", json=generate_body(PROMPT) | {"rid": "job10"})
+    spared_attempt = worker.next_message()
+    doomed = background(post, "/generate", json=generate_body(PROMPT, n=2) | {"rid": "job1"})
+    aborts = [Abort(worker.next_message().submit.rid, 0) for _ in range(2)]
+    assert post("/abort_request", json={"rid": "job1"}).status_code == 200
+    assert [reply["meta_info"]["finish_reason"]["type"] for reply in doomed.result().json()] == ["abort"] * 2
+    assert [worker.next_message() for _ in aborts] == aborts
+    spared_attempt.emit([9], "length")
+    assert spared.result().json()["output_ids"] == [9]
+
+
 def test_a_client_that_does_not_read_gets_fewer_and_larger_events(service, background):
     worker, num_tokens = service.add(), 4000
     events = service.router.stream_generate(PROMPT, max_new_tokens=num_tokens)
@@ -284,6 +299,20 @@ def test_only_a_stream_or_a_stop_string_needs_every_token_reported(service, ask,
         reply.result()
         intervals.append(attempt.submit.report_interval)
     assert intervals[0] > intervals[1] == 1
+
+
+def test_a_new_chat_template_takes_over_though_the_fingerprint_stays(service, background, tiny_model, tmp_path):
+    old = service.add(model_path=tiny_model)
+    revised_model = shutil.copytree(tiny_model, tmp_path / "revised")
+    (revised_model / "chat_template.jinja").write_text("<|im_start|>")
+    new = service.add(model_path=revised_model)
+    service.publish(terminating=[old])
+    service.wait_for_state(old, "draining")
+    body = {"messages": [{"role": "user", "content": "bada"}]}
+    response = background(service.router.http.post, "/v1/chat/completions", json=body)
+    attempt = new.next_message()
+    attempt.emit([9], "length")
+    assert (attempt.request.prompt_ids, response.result().status_code) == ([1], 200)
 
 
 def test_a_damaged_service_file_changes_nothing_and_its_name_beats_the_workers(service):

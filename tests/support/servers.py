@@ -14,6 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_S = 120  # for anything that must happen, on a slow and busy machine
 
+# So that a test run which is killed leaves no server behind.
+END_WITH_STDIN = """import os, threading
+threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
+"""
+
 
 def wait_until(condition, what):
     """The first true value of `condition()`."""
@@ -24,8 +29,8 @@ def wait_until(condition, what):
     return value
 
 
-def command_line(command, *flags):
-    program = f"import sys; from splitserve.launch.{command} import main; sys.exit(main(sys.argv[1:]))"
+def command_line(command, *flags, prologue=""):
+    program = f"{prologue}import sys; from splitserve.launch.{command} import main; sys.exit(main(sys.argv[1:]))"
     return [sys.executable, "-c", program, *map(str, flags)]
 
 
@@ -36,7 +41,8 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._client = None
         self.process = subprocess.Popen(
-            command_line(command, "--port", 0, *flags),
+            command_line(command, "--port", 0, *flags, prologue=END_WITH_STDIN),
+            stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
@@ -132,7 +138,8 @@ class Server:
         if self.process.poll() is None:
             self.process.kill()
             self.process.wait()
-        print(self.log)  # pytest shows it when a test fails
+        self.process.stdin.close()
+        print(self.log, file=sys.stderr)  # pytest shows it when a test fails
         self._log.close()
 
 

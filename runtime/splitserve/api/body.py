@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from splitserve.frontend.errors import BadRequestError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_SEARCHED_BYTES = 2**20  # the search for a bad value is slow, and every stream waits for it
 MAX_ANSWERS = 4096  # prompts times samples
 
 
@@ -41,6 +42,8 @@ async def _read_body(request: Request) -> bytearray:
 
 def _blame_field(body: bytearray) -> BadRequestError | None:
     """Python's own JSON allows NaN and lone surrogates. So clients send them, and it can tell us where they are."""
+    if len(body) > MAX_SEARCHED_BYTES:
+        return None
     try:
         return _find_flaw(json.loads(body), "")
     except (ValueError, RecursionError):

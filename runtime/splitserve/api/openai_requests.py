@@ -25,6 +25,7 @@ from splitserve.frontend.query import (
 )
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_MESSAGES = 16384
 
 _UNSUPPORTED: Unsupported = {
     **UNSUPPORTED_EVERYWHERE,
@@ -135,7 +136,7 @@ class ChatMessage(msgspec.Struct):
 
 
 class ChatFields(OpenAIFields, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     temperature: Temperature = 0.7
     max_completion_tokens: TokenCount | None = None
     continue_final_message: bool = False

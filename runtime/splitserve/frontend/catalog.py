@@ -70,4 +70,6 @@ class Catalog:
         digest = xxhash.xxh3_128_digest(msgspec.msgpack.encode(bundle.files, order="sorted"))
         tokenizer = self._tokenizers.get(digest) or Tokenizer.from_files(bundle.files)
         self._tokenizers[digest] = tokenizer
+        if bundle.options.chat_template is not None:
+            tokenizer.check_chat_template()
         return tokenizer

@@ -5,12 +5,12 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from splitserve.frontend.call import Call
 from splitserve.frontend.catalog import Catalog, ServedModel
-from splitserve.frontend.errors import UnavailableError
+from splitserve.frontend.errors import BadRequestError, UnavailableError
 from splitserve.frontend.metrics import Metrics, RequestMetrics, RoutingCollector
 from splitserve.frontend.query import Chat, Limits, Query
 from splitserve.protocol.messages import Finish, GenerationRequest
@@ -21,8 +21,11 @@ from splitserve.routing.placement import LeastLoad, token_limit
 from splitserve.routing.pool import EnginePool
 
 MAX_OPEN_CALLS = 32768
+MAX_REPEATED_TOKENS = 2**24  # each sample takes its own copy of the prompt to its engine
+MAX_STARTS_PER_TURN = 4096  # an offline batch has no limit, and heartbeats must go on while it starts
 MAX_INLINE_CHARS = 4096  # more text than this is tokenized off the event loop
 CHARS_PER_ITEM = 64  # what a prompt or a message costs besides its text
+IDS_PER_CHAR = 64  # ids are only checked, which is this much cheaper than tokenizing
 
 
 class Frontend:
@@ -56,13 +59,11 @@ class Frontend:
             raise UnavailableError(f"{MAX_OPEN_CALLS} requests are open already")
         self.num_open_calls += 1
         try:
-            call = await self._start(queries, arrived_at)
-            self._calls.add(call)
-            try:
+            model, limits = await self._choose_model()
+            requests = await self._build_requests(queries, model, limits)
+            with self._open_call(model, arrived_at, is_streaming=queries[0].stream_interval is not None) as call:
+                await self._start(call, queries, requests)
                 yield call
-            finally:
-                self._calls.remove(call)
-                call.close()
         finally:
             self.num_open_calls -= 1
 
@@ -88,18 +89,25 @@ class Frontend:
         self.fail("the server has shut down")
         await self.pool.close()
         self.catalog.close()
-        self._tokenizing.shutdown(wait=False, cancel_futures=True)
+        self._tokenizing.shutdown(wait=False)
 
-    async def _start(self, queries: Sequence[Query], arrived_at: float) -> Call:
-        model, limits = await self._choose_model()
-        requests = await self._build_requests(queries, model, limits)
-        self._raise_if_failed()
-        is_streaming = queries[0].stream_interval is not None
+    @contextlib.contextmanager
+    def _open_call(self, model: ServedModel, arrived_at: float, *, is_streaming: bool) -> Iterator[Call]:
         metrics = RequestMetrics(self.metrics, model.name, self._engine_type, is_streaming=is_streaming)
         call = Call(model, self._dispatcher, metrics, arrived_at)
-        for query, samples in zip(queries, requests, strict=True):
+        self._calls.add(call)
+        try:
+            yield call
+        finally:
+            self._calls.remove(call)
+            call.close()
+
+    async def _start(self, call: Call, queries: Sequence[Query], requests: list[list[GenerationRequest]]) -> None:
+        for count, (query, samples) in enumerate(zip(queries, requests, strict=True), start=1):
+            self._raise_if_failed()
             call.start(query, samples)
-        return call
+            if count % MAX_STARTS_PER_TURN == 0:
+                await asyncio.sleep(0)
 
     async def _choose_model(self) -> tuple[ServedModel, Limits]:
         """With two revisions up, each gets traffic in proportion to its engines."""
@@ -128,9 +136,13 @@ class Frontend:
         self, queries: Sequence[Query], model: ServedModel, limits: Limits
     ) -> list[list[GenerationRequest]]:
         def build() -> list[list[GenerationRequest]]:
-            return [model.requests_for(query, limits) for query in queries]
+            requests = [model.requests_for(query, limits) for query in queries]
+            if sum(len(sample.prompt_ids) for samples in requests for sample in samples[1:]) > MAX_REPEATED_TOKENS:
+                field = queries[0].names.sampling_prefix + "n"
+                raise BadRequestError(field, f"the samples repeat more than {MAX_REPEATED_TOKENS} prompt tokens")
+            return requests
 
-        if sum(map(_tokenizing_cost_chars, queries)) <= MAX_INLINE_CHARS:
+        if sum(map(_cost_in_chars, queries)) <= MAX_INLINE_CHARS:
             return build()
         self._raise_if_failed()
         return await asyncio.get_running_loop().run_in_executor(self._tokenizing, build)
@@ -140,13 +152,14 @@ class Frontend:
             raise UnavailableError(self._failure)
 
 
-def _tokenizing_cost_chars(query: Query) -> int:
+def _cost_in_chars(query: Query) -> int:
     match query.prompt:
         case str(text):
             return CHARS_PER_ITEM + len(text)
         case Chat(messages=messages, template_variables=variables):
             return len(str(variables)) + sum(CHARS_PER_ITEM + sum(map(len, message.values())) for message in messages)
-    return 0
+        case token_ids:
+            return 1 + len(token_ids) // IDS_PER_CHAR
 
 
 async def _flush(link: EngineLink) -> str | None:

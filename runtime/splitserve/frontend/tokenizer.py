@@ -2,10 +2,12 @@
 
 import inspect
 import tempfile
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 
 from splitserve.errors import StartupError
@@ -27,6 +29,9 @@ class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        if self.backend.get_vocab_size() <= len(pretrained.all_special_tokens):
+            # For some families transformers makes up an empty tokenizer when it finds no files.
+            raise ValueError("its files hold no vocabulary")
         self.backend.no_truncation()
         self.backend.no_padding()
         # These would reach transformers as arguments, and one of them replaces the template itself.
@@ -44,6 +49,15 @@ class Tokenizer:
             raise StartupError(
                 f"cannot load the tokenizer ({_one_line(error)}); give --tokenizer-path or --skip-tokenizer-init"
             ) from None
+
+    def check_chat_template(self) -> None:
+        """Raise unless the template compiles. Whether it likes a conversation is each request's own affair."""
+        try:
+            self._pretrained.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template: line {error.lineno}: {_one_line(error)}") from None
+        except Exception:
+            return
 
     def encode(self, prompt: str | Chat, field: str, max_tokens: int) -> list[int]:
         is_chat = isinstance(prompt, Chat)
@@ -90,4 +104,4 @@ class Tokenizer:
 
 
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return textwrap.shorten(str(error)[:1000], 200, placeholder="...") or type(error).__name__

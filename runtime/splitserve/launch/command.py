@@ -31,7 +31,7 @@ def run_command(name: str, command: Callable[[], None]) -> int:
 
 
 def configure_logging(options: LogOptions) -> None:
-    logging.basicConfig(format="[%(asctime)s] %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s frontend: %(message)s")
     logging.getLogger("splitserve").setLevel(options.log_level.upper())
 
 

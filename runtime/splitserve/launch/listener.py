@@ -1,6 +1,8 @@
 """The HTTP port and its keys. They are checked first, so that a mistake costs no model load."""
 
+import contextlib
 import ipaddress
+import resource
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ class Listener:
     def open(cls, options: HttpOptions) -> "Listener":
         api_key = _read_key("--api-key", options.api_key, options.api_key_file)
         admin_key = _read_key("--admin-api-key", options.admin_api_key, options.admin_api_key_file)
+        _allow_many_connections()
         return cls(_bind(options.host, options.port), api_key, admin_key)
 
     @property
@@ -31,6 +34,13 @@ class Listener:
     def url(self) -> str:
         host, port = self.socket.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_connections() -> None:
+    """Each stream holds a descriptor, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _bind(host: str, port: int) -> socket.socket:

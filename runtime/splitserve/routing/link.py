@@ -34,6 +34,7 @@ from splitserve.protocol.messages import (
 from splitserve.routing.channel import Channel
 
 CALL_TIMEOUT_S = 60.0
+MAX_BATCH_TOKENS = 2**15  # several steps' worth, so that an engine starts on one message while we pack the next
 
 Receiver = Callable[[Output], None]
 
@@ -73,6 +74,7 @@ class EngineLink:
         self._loop = asyncio.get_running_loop()
         self._receivers: dict[tuple[str, int], Receiver] = {}
         self._unsent: list[Submit] = []
+        self._num_unsent_tokens = 0
         self._calls: dict[object, list[asyncio.Future[Any]]] = {}
         self._call_ids = itertools.count()
         self._peak_own_load = self._foreign_load = 0
@@ -92,6 +94,9 @@ class EngineLink:
         if not self._unsent:
             self._loop.call_soon(self._send_submits)
         self._unsent.append(submit)
+        self._num_unsent_tokens += len(submit.request.prompt_ids) + len(submit.request.output_ids)
+        if self._num_unsent_tokens >= MAX_BATCH_TOKENS:
+            self._send_submits()
 
     def abort(self, rid: str, attempt: int) -> None:
         """End an attempt, if it is still going. Its receiver hears no more."""
@@ -130,7 +135,7 @@ class EngineLink:
     def _send_submits(self) -> None:
         if self._unsent:
             self._channel.send(SubmitBatch(self._unsent))
-            self._unsent = []
+            self._unsent, self._num_unsent_tokens = [], 0
 
     def _handle(self, message: ToFrontend) -> None:
         self._heard_at = time.monotonic()

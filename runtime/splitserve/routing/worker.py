@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 1.0
 SEARCH_INTERVAL_S = 0.25  # while the worker has no link
+UNUSABLE_RETRY_INTERVAL_S = 10.0
 
 State = Literal["starting", "ready", "draining", "unreachable"]
 
@@ -94,11 +95,12 @@ class Worker:
             try:
                 await self.refresh()
                 last_problem = None
-            except (LinkError, StartupError) as error:
+            except Exception as error:  # whatever went wrong, nobody else would ever try this worker again
                 if str(error) != last_problem:
-                    logger.warning("Waiting for worker %s: %s", self.spec.url, error)
+                    is_surprise = not isinstance(error, LinkError | StartupError)
+                    logger.warning("Waiting for worker %s: %s", self.spec.url, error, exc_info=is_surprise)
                 last_problem = str(error)
-                await asyncio.sleep(SEARCH_INTERVAL_S)
+                await asyncio.sleep(SEARCH_INTERVAL_S if isinstance(error, LinkError) else UNUSABLE_RETRY_INTERVAL_S)
                 continue
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_INTERVAL_S if self.links else SEARCH_INTERVAL_S):
@@ -120,6 +122,7 @@ class Worker:
                 self._owner.announce_change()
 
     def close(self, reason: str) -> None:
+        self._is_terminating = True
         for link in self.links:
             link.close(reason)
 
@@ -146,7 +149,8 @@ class Worker:
         return host, self.spec.bootstrap_port or info.bootstrap_port
 
     def _on_link_closed(self, reason: str) -> None:
-        logger.debug("Closed a link to worker %s: %s", self.spec.url, reason)
+        if self._links and self.takes_work:
+            logger.warning("Lost an engine of worker %s: %s", self.spec.url, reason)
         self._link_closed.set()
         self._owner.announce_change()
 

@@ -1,0 +1,42 @@
+"""docs/flags.md is made from the commands' parsers. Run this file to write it again."""
+
+from pathlib import Path
+
+from splitserve.launch import router, serve
+
+PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
+
+INTRODUCTION = """\
+# Flags
+
+<!-- Generated from the code by `python tests/options/test_flag_reference.py`. -->
+
+These names are public and stay. An unambiguous prefix works too (`--mem-frac`), but a later flag may make it ambiguous.
+`python -m splitserve.launch_server` is `splitserve serve`. [`splitserve.Engine`](api.md#the-offline-engine) takes the
+same options in snake case, except for the groups `handoff`, `cluster`, `http` and `health`.
+"""
+
+
+def describe_flag(action):
+    value = action.metavar if isinstance(action.metavar, str) else "URL [PORT]" if action.metavar else "VALUE"
+    is_list = action.nargs == "+" and not isinstance(action.metavar, tuple)
+    usage = ", ".join(action.option_strings) + ("" if action.nargs == 0 else f" {value}{' ...' * is_list}")
+    return f"| `{usage}` | {action.help.replace('%%', '%')} |"
+
+
+def render_page():
+    lines = [INTRODUCTION]
+    for parser in (serve.build_parser(), router.build_parser()):
+        lines += [f"## `{parser.prog}`\n", f"{parser.description}\n"]
+        for group in parser._action_groups[2:]:  # after argparse's own two
+            lines += [f"### {group.title}\n", "| Flag | Meaning |", "|---|---|"]
+            lines += [*map(describe_flag, group._group_actions), ""]
+    return "\n".join(lines)
+
+
+def test_the_flag_reference_is_current():
+    assert PAGE.read_text() == render_page(), f"run: python {__file__}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render_page())
