@@ -24,6 +24,8 @@ COPY --from=build /requirements.txt /src/constraints.txt /opt/
 RUN pip install -q -c /opt/constraints.txt -r /opt/requirements.txt
 # The code comes last, so that a change to it rebuilds and ships one small layer.
 COPY --from=build /out /opt/splitserve
+# This id has no entry in /etc/passwd, and kopf asks for its name.
+ENV USER=splitserve
 USER 65532:65532
 ENTRYPOINT ["splitserve"]
 CMD ["operator"]

@@ -41,5 +41,7 @@ RUN pip install -q -c /opt/constraints.txt -r /opt/requirements.txt \
     ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"}
 # The code comes last, so that a change to it rebuilds and ships one small layer.
 COPY --from=build /out /opt/splitserve
+# This id has no entry in /etc/passwd, and torch asks for its name and its home.
+ENV USER=splitserve HOME=/tmp
 USER 65532:65532
 ENTRYPOINT ["splitserve"]

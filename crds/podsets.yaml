@@ -90,6 +90,9 @@ spec:
               provenRevision:
                 type: string
                 description: The last revision that served in every slot.
+              settledSince:
+                type: string
+                description: Since when no pod has been starting or leaving.
               lastIncarnation:
                 type: integer
                 description: The highest number that has ended a pod's name.

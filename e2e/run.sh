@@ -12,6 +12,6 @@ trap 'exit 143' TERM HUP
 
 e2e/build-images.sh
 # The cluster's network has no route out, so the weights are downloaded first.
-.venv/bin/python e2e/weights.py
+.venv/bin/python e2e/support/weights.py
 E2E_LOAD_IMAGE="$(printf %q "$cluster") load-image" HF_HUB_OFFLINE=1 \
   "$cluster" exec -- .venv/bin/pytest e2e --verbose --durations=10 "$@"

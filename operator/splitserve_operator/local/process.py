@@ -20,6 +20,7 @@ class Process:
         self.is_ready = False
         self.has_ended = False
         self._last_line = ""
+        self._error_prefix = f"splitserve {argv[0]}: "
         # A session of its own keeps the terminal's Ctrl-C from it, and lets one signal reach all that it started.
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "splitserve_operator.local.tether", str(state_folder), *argv],
@@ -37,7 +38,7 @@ class Process:
         code = self._child.returncode
         if code < 0:
             return f"killed by signal {-code} ({signal.strsignal(-code)})"
-        return self._last_line.removeprefix("error: ") if code else "it was told to stop"
+        return self._last_line.removeprefix(self._error_prefix) if code else "it was told to stop"
 
     def refresh(self, http: httpx.Client) -> None:
         if self.has_ended:

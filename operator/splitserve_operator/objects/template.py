@@ -88,7 +88,6 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
     cpu_limit = {"resourceFieldRef": {"resource": "limits.cpu", "divisor": "1"}}
     env: list[Manifest] = [
         {"name": "HOME", "value": "/cache"},  # the hub's, Triton's and CUDA's caches are all under it
-        {"name": "USER", "value": "splitserve"},  # torch asks for a name, and the image has none for this id
         *({"name": name, "valueFrom": cpu_limit} for name in THREAD_COUNT_VARIABLES),
     ]
     own_mounts = [{"name": mount.name, "mountPath": mount.path, "readOnly": mount.read_only} for mount in mounts]

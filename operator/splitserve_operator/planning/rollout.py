@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from splitserve.protocol.service import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
-from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, seconds_since
+from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, seconds_since, timestamp
 from splitserve_operator.objects.secret import SECRET_UID_ANNOTATION
 from splitserve_operator.objects.service import selector_for
 from splitserve_operator.objects.workers import INCARNATION_LABEL, worker_pod
@@ -82,6 +82,10 @@ class Rollout:
         return self._is_draining or any(worker.is_scheduled and not worker.is_ready for worker in self.new_workers)
 
     @property
+    def settled_since(self) -> str | None:
+        return None if self.is_in_motion else self._stored_status.settled_since or timestamp(self._observed.now)
+
+    @property
     def is_replacing(self) -> bool:
         """Whether old pods are giving way, as opposed to a first start."""
         return self._is_draining or self._stored_status.proven_revision not in (None, self.target)
@@ -112,6 +116,7 @@ class Rollout:
             updated_replicas=len(self.new_workers),
             selector=",".join(f"{label}={value}" for label, value in selector.items()),
             proven_revision=self.proven_revision,
+            settled_since=self.settled_since,
             last_incarnation=self._last_incarnation(),
         )
 
@@ -169,6 +174,11 @@ def make_room(rollouts: Sequence[Rollout], observed: Observed) -> list[Action]:
     ]
     if idle := [worker for worker in in_the_way if not worker.is_ready]:
         return [Delete(worker.pod) for worker in idle]
-    if all(slot.serves for slot in slots) and not any(rollout.is_in_motion for rollout in rollouts):
+    # A pod that has just left may have freed a place that the scheduler has not yet handed on.
+    is_settled = all(
+        rollout.settled_since and seconds_since(rollout.settled_since, observed.now) >= ROOM_PATIENCE_S
+        for rollout in rollouts
+    )
+    if is_settled and all(slot.serves for slot in slots):
         return [Delete(worker.pod) for worker in in_the_way[:1]]
     return []

@@ -50,4 +50,5 @@ class PodSetStatus(Report):
     )
     selector: str | None = Field(default=None, description="The pods' label selector, for autoscalers.")
     proven_revision: str | None = Field(default=None, description="The last revision that served in every slot.")
+    settled_since: str | None = Field(default=None, description="Since when no pod has been starting or leaving.")
     last_incarnation: int | None = Field(default=None, description="The highest number that has ended a pod's name.")

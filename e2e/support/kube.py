@@ -1,0 +1,190 @@
+"""The cluster as a user drives it: kubectl and helm."""
+
+import contextlib
+import json
+import re
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+OPERATOR_IMAGE = "localhost/splitserve-operator:e2e"
+RUNTIME_IMAGE = "localhost/splitserve:e2e"
+NODE_FOLDER = "/var/lib/splitserve-e2e"
+PATIENCE_S = 300
+
+
+def run(*command, stdin=None, check=True):
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=PATIENCE_S + 30, cwd=ROOT)
+    assert not check or result.returncode == 0, f"{' '.join(command)}\n{result.stdout}{result.stderr}"
+    return result
+
+
+def wait_for(what, probe):
+    """Poll until `probe` returns something true, and return that."""
+    deadline_s = time.monotonic() + PATIENCE_S
+    while not (value := probe()):
+        assert time.monotonic() < deadline_s, f"timed out waiting for {what}"
+        time.sleep(1)
+    return value
+
+
+def condition(manifest, condition_type):
+    conditions = manifest.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if each["type"] == condition_type and each["status"] == "True"), None)
+
+
+def uids(manifests):
+    return {manifest["metadata"]["uid"] for manifest in manifests}
+
+
+def label(pod, name):
+    return pod["metadata"]["labels"][f"splitserve.dev/{name}"]
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    @classmethod
+    def create(cls, name, pod_security="restricted"):
+        labels = {"pod-security.kubernetes.io/enforce": pod_security}
+        namespace = cls(name)
+        namespace.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+        wait_for("the default service account", lambda: namespace.list("serviceaccounts"))
+        return namespace
+
+    def kubectl(self, *arguments, **options):
+        return run("kubectl", "--namespace", self.name, *arguments, **options)
+
+    def helm(self, *arguments):
+        return run("helm", "--namespace", self.name, *arguments)
+
+    def apply(self, manifest, *flags, check=True):
+        return self.kubectl("apply", "-f", "-", *flags, stdin=json.dumps(manifest), check=check)
+
+    def get(self, kind, name):
+        return json.loads(self.kubectl("get", kind, name, "-o", "json").stdout)
+
+    def list(self, kinds, selector=""):
+        return json.loads(self.kubectl("get", kinds, "-l", selector, "-o", "json").stdout)["items"]
+
+    def pods(self, service, role="prefill,decode"):
+        """Those that are not on their way out."""
+        pods = self.list("pods", f"splitserve.dev/service={service},splitserve.dev/role in ({role})")
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def wait_for_condition(self, service, condition_type, reason=None):
+        """Wait until the condition is true of the latest spec, and return the resource."""
+
+        def probe():
+            resource = self.get("ssvc", service)
+            found = condition(resource, condition_type)
+            is_current = resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+            return resource if is_current and found and reason in (None, found["reason"]) else None
+
+        return wait_for(f"{service} to be {condition_type} {reason or ''}", probe)
+
+    def wait_for_stall(self, service, reason):
+        """Wait until the service is Stalled for that reason, and return the message."""
+        resource = self.wait_for_condition(service, "Stalled", reason)
+        assert not condition(resource, "Ready")
+        assert not condition(resource, "Reconciling")
+        return condition(resource, "Stalled")["message"]
+
+    def wait_for_workers(self, service, count, *, other_than=frozenset()):
+        """Wait until exactly `count` workers exist, all Ready and none with a UID in `other_than`."""
+
+        def probe():
+            pods = self.pods(service)
+            is_done = len(pods) == count and all(condition(pod, "Ready") for pod in pods)
+            return pods if is_done and not uids(pods) & other_than else None
+
+        pods = wait_for(f"{count} workers of {service}", probe)
+        self.wait_for_condition(service, "Ready")
+        return pods
+
+    @contextlib.contextmanager
+    def forward(self, pod, port):
+        """A local URL for a pod's port."""
+        command = ["kubectl", "--namespace", self.name, "port-forward", "--address=127.0.0.1", pod, f":{port}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                address = re.search(r"127\.0\.0\.1:\d+", process.stdout.readline())[0]
+                # kubectl prints a line for each connection, and would block on a full pipe.
+                threading.Thread(target=process.stdout.read, daemon=True).start()
+                yield f"http://{address}"
+            finally:
+                process.terminate()
+
+    def run_pod(self, name, command, **spec):
+        """A helper pod from the operator's image, which has Python and tar."""
+        container = {
+            "name": "main",
+            "image": OPERATOR_IMAGE,
+            "command": command,
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        } | spec.pop("container", {})
+        defaults = {
+            "containers": [container],
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "terminationGracePeriodSeconds": 0,
+        }
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": defaults | spec})
+        wait_for(f"pod {name}", lambda: condition(self.get("pod", name), "Ready"))
+
+    @contextlib.contextmanager
+    def connect(self, service):
+        """A local URL for the service's own URL. A relay pod makes each connection go through DNS and the ClusterIP."""
+        url = wait_for("the URL", lambda: self.get("ssvc", service)["status"].get("url"))
+        probe = {"readinessProbe": {"tcpSocket": {"port": 8000}, "periodSeconds": 1}}
+        relay = Path(__file__).with_name("relay.py").read_text()
+        self.run_pod(f"{service}-relay", ["python", "-c", relay, url], container=probe)
+        with self.forward(f"{service}-relay", 8000) as local_url:
+            yield local_url
+
+    def claim_weights(self):
+        """Make the claim `weights`, for the folder that the `weights` fixture fills."""
+        storage = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        volume = storage | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": NODE_FOLDER}}
+        volume["claimRef"] = {"namespace": self.name, "name": "weights"}
+        claim = storage | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": self.name}
+        self.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": volume})
+        self.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "weights"}, "spec": claim}
+        )
+
+    def delete(self):
+        self.kubectl("delete", "ssvc", "--all")
+        self.kubectl("delete", "namespace", self.name, "--wait=false")
+        self.kubectl("delete", "persistentvolume", self.name, "--wait=false", "--ignore-not-found")
+
+    def describe(self):
+        """What to look at when a test has failed."""
+        report = [self.kubectl("get", "ssvc,podsets,pods", "-o", "wide", check=False).stdout]
+        for pod in self.list("pods"):
+            name = pod["metadata"]["name"]
+            report.append(f"--- {name}\n{self.kubectl('logs', name, '--tail=30', check=False).stdout}")
+        return "\n".join(report)
+
+
+SYSTEM = Namespace("splitserve-system")
+
+
+def install_operator(*settings):
+    """Install or upgrade the operator's chart; each of `settings` is a further --set."""
+    values = [
+        f"image={OPERATOR_IMAGE}",
+        f"runtime.image={RUNTIME_IMAGE}",
+        "runtime.accelerator=cpu",
+        f"allowedHostPaths={{{NODE_FOLDER}}}",
+        "resyncSeconds=10",
+        *settings,
+    ]
+    flags = [f"--set={value}" for value in values]
+    SYSTEM.helm("upgrade", "--install", "--wait", "splitserve-operator", "charts/splitserve-operator", *flags)
+
+
+def operator_log():
+    return SYSTEM.kubectl("logs", "deployment/splitserve-operator").stdout

@@ -1,0 +1,155 @@
+"""examples/chat.yaml, with its real model, from `kubectl apply` to tokens."""
+
+import httpx
+import openai
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoTokenizer
+
+from kube import ROOT, label, operator_log, uids, wait_for
+from tiny_models import distinct_ids, reference_greedy
+from weights import REAL_MODEL, download
+
+ALL_KINDS = "ssvc,podsets,controllerrevisions,pods,deployments,services,configmaps,secrets,sa,roles,rolebindings"
+KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4  # layers, K and V, KV heads, head size, float32
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def chat_resource():
+    """The seven lines, plus float32 and a hub cache that is already filled."""
+    resource = yaml.safe_load((ROOT / "examples/chat.yaml").read_text())
+    spec = resource["spec"]
+    spec["model"]["secretRef"] = {"name": "hub"}
+    spec["runtime"] = {"options": {"dtype": "float32"}}
+    for role in ("prefill", "decode"):
+        spec[role]["pod"] = {
+            "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
+            "volumeMounts": [{"name": "weights", "mountPath": "/weights", "readOnly": True}],
+        }
+    return resource
+
+
+@pytest.fixture(scope="module")
+def url(namespace, weights):
+    namespace.claim_weights()
+    offline = ["--from-literal=HF_HUB_OFFLINE=1", "--from-literal=HF_HUB_CACHE=/weights/hub"]
+    namespace.kubectl("create", "secret", "generic", "hub", *offline)
+    namespace.apply(chat_resource())
+    namespace.kubectl("wait", "ssvc/chat", "--for=condition=Ready", "--timeout=300s")
+    with namespace.connect("chat") as url:
+        yield url
+
+
+def generate(url, input_ids, num_tokens):
+    parameters = {"temperature": 0, "max_new_tokens": num_tokens, "ignore_eos": True}
+    request = {"input_ids": input_ids, "sampling_params": parameters}
+    return httpx.post(f"{url}/generate", json=request, timeout=300).raise_for_status().json()
+
+
+def metric(text, name, keep):
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.name == name and keep(sample.labels))
+
+
+def test_kubectl_shows_the_service_ready_with_its_counts_and_url(namespace, url):
+    header, row = namespace.kubectl("get", "ssvc").stdout.splitlines()
+    assert header.split() == ["NAME", "READY", "REASON", "PREFILL", "DECODE", "URL", "AGE"]
+    assert row.split()[:-1] == ["chat", "True", "Complete", "1/1", "1/1", f"http://chat.{namespace.name}.svc"]
+
+
+def test_the_openai_sdk_streams_what_transformers_says(url):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    assert [model.id for model in client.models.list()] == [REAL_MODEL]
+    stream = client.chat.completions.create(
+        model=REAL_MODEL, messages=QUESTION, temperature=0, max_tokens=7, stream=True
+    )
+    pieces = [chunk.choices[0].delta.content for chunk in stream if chunk.choices and chunk.choices[0].delta.content]
+
+    tokenizer = AutoTokenizer.from_pretrained(download())
+    prompt_ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert "".join(pieces) == tokenizer.decode(reference_greedy(download(), prompt_ids, 7))
+    assert "Paris" in "".join(pieces)
+    assert len(pieces) > 1
+
+
+def test_greedy_ids_equal_transformers_and_the_kv_came_from_the_prefill_pod(url):
+    text = "Prefill and decode run on separate pods, so that a long prompt never delays an answer. The reason is"
+    prompt_ids = AutoTokenizer.from_pretrained(download()).encode(text)
+    answer = generate(url, prompt_ids, 24)
+    assert answer["output_ids"] == reference_greedy(download(), prompt_ids, 24)
+    assert answer["meta_info"]["cached_tokens_details"] == {
+        "device": 0,
+        "host": 0,
+        "storage": 0,
+        "peer": len(prompt_ids),
+    }
+
+
+def test_a_worker_answers_probes_but_no_request_without_its_key(namespace, url):
+    (pod,) = namespace.pods("chat", "decode")
+    with namespace.forward(pod["metadata"]["name"], 30000) as worker:
+        assert httpx.get(f"{worker}/health", timeout=60).status_code == 200
+        assert httpx.post(f"{worker}/generate", json={"text": "Hi"}, timeout=60).status_code == 401
+
+
+def test_a_service_at_rest_costs_no_writes(namespace, url):
+    def snapshot():
+        """The API server counts even a write that changes nothing."""
+        num_writes = metric(
+            namespace.kubectl("get", "--raw", "/metrics").stdout,
+            "apiserver_request_total",
+            lambda labels: (
+                labels["verb"] == "APPLY"
+                or (labels["group"] == "splitserve.dev" and labels["verb"] not in ("GET", "LIST", "WATCH"))
+            ),
+        )
+        return num_writes, {each["metadata"]["uid"]: each["metadata"] for each in namespace.list(ALL_KINDS)}
+
+    wait_for(
+        "other tests' objects to go",
+        lambda: len(namespace.kubectl("get", "podsets", "-A", "-oname").stdout.split()) == 2,
+    )
+    before, num_resyncs = snapshot(), operator_log().count("resync of")
+    wait_for("two whole resyncs", lambda: operator_log().count("resync of") >= num_resyncs + 3)
+    assert snapshot() == before
+    assert before[0] > 0
+    metadata = namespace.get("ssvc", "chat")["metadata"]
+    assert "finalizers" not in metadata
+    assert list(metadata["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
+
+
+def test_scaling_to_two_and_two_gives_each_rank_traffic_and_scaling_in_removes_the_highest(namespace, url):
+    first_pods = namespace.pods("chat")
+    resource = chat_resource()
+    resource["spec"]["prefill"]["replicas"] = 2
+    namespace.apply(resource)
+    namespace.kubectl("scale", "podset/chat-decode", "--replicas=2")
+    # Git still says 1 for decode, and applying it again is no reason to undo the scaling.
+    namespace.apply(resource)
+    namespace.apply(resource, "--server-side")
+    pods = namespace.wait_for_workers("chat", 4)
+
+    expected = [("decode", 0), ("decode", 1), ("prefill", 0), ("prefill", 1)]
+    assert sorted((label(pod, "role"), int(label(pod, "dp-rank"))) for pod in pods) == expected
+
+    def ready_at_the_router():
+        workers = httpx.get(f"{url}/workers", timeout=60).json()["workers"]
+        return sorted((each["role"], each["dp_rank"]) for each in workers if each["state"] == "ready")
+
+    wait_for("the router to list every rank", lambda: ready_at_the_router() == expected)
+
+    def bytes_moved(pod):
+        """What the kernel has seen a prefill pod send, or a decode pod receive."""
+        counter = "/sys/class/net/eth0/statistics/" + ("tx_bytes" if label(pod, "role") == "prefill" else "rx_bytes")
+        return int(namespace.kubectl("exec", pod["metadata"]["name"], "--", "cat", counter).stdout)
+
+    moved_before = [bytes_moved(pod) for pod in pods]
+    answers = [generate(url, distinct_ids(40, start), 2)["meta_info"] for start in range(4)]
+    assert {answer["dp_rank"] for answer in answers} == {0, 1}
+    assert [answer["cached_tokens_details"]["peer"] for answer in answers] == [40] * 4
+    for pod, before in zip(pods, moved_before, strict=True):
+        assert bytes_moved(pod) - before > 40 * KV_BYTES_PER_TOKEN, pod["metadata"]["name"]
+
+    namespace.kubectl("scale", "podset/chat-prefill", "podset/chat-decode", "--replicas=1")
+    assert uids(namespace.wait_for_workers("chat", 2)) == uids(first_pods)

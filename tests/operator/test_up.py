@@ -1,0 +1,197 @@
+"""`splitserve up`, with real workers and a real router."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from service_resources import service_resource
+from splitserve_operator.local.machine import Machine
+from tiny_models import distinct_ids, reference_greedy
+
+ROOT = Path(__file__).parents[2]
+SPLITSERVE = [sys.executable, "-m", "splitserve_operator"]
+
+
+def wait_for(probe):
+    deadline_s = time.monotonic() + 240
+    while not (value := probe()):
+        assert time.monotonic() < deadline_s, "timed out"
+        time.sleep(0.2)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Up:
+    def __init__(self, folder, resource, flags, command):
+        self.folder = folder
+        (folder / "service.yaml").write_text(yaml.safe_dump(resource))
+        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+            argv = [*command, "up", "-f", "service.yaml", "--port", "0", *flags]
+            self.process = subprocess.Popen(argv, cwd=folder, stdout=out, stderr=err)
+
+    def text(self, stream):
+        return (self.folder / stream).read_text()
+
+    def wait_until_serving(self):
+        def announcement():
+            assert self.process.poll() is None, self.text("err")
+            return re.search(r"Serving .* at (\S+)", self.text("out"))
+
+        self.url = wait_for(announcement)[1]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def ready_workers(self):
+        workers = httpx.get(f"{self.url}/workers", timeout=60).json()["workers"]
+        return {(each["role"], each["dp_rank"]): each["pid"] for each in workers if each["state"] == "ready"}
+
+    def check_answer(self, model, start=0):
+        """Compare an answer with transformers', and return how many tokens' KV came from a peer."""
+        prompt_ids = distinct_ids(40, start)
+        request = {
+            "input_ids": prompt_ids,
+            "sampling_params": {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
+        }
+        answer = httpx.post(f"{self.url}/generate", json=request, timeout=240).raise_for_status().json()
+        assert answer["output_ids"] == reference_greedy(model, prompt_ids, 8)
+        return answer["meta_info"]["cached_tokens_details"]["peer"]
+
+
+@pytest.fixture
+def up(tmp_path, tiny_model):
+    started = []
+
+    def start(*flags, command=SPLITSERVE, **sections):
+        resource = service_resource(**{"model": {"uri": f"file://{tiny_model}"}} | sections)
+        started.append(Up(tmp_path, resource, flags, command))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.terminate()
+        each.process.wait(timeout=60)
+
+
+def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):
+    name = "it's $(tiny)"
+    running = up("--ask", "Hi", model={"uri": f"file://{tiny_model}", "name": name}, runtime={"image": "unused"})
+    running.wait_until_serving()
+    assert running.check_answer(tiny_model) == 40
+    assert "these apply only in a cluster: runtime.image" in running.text("err")
+    assert "\n> Hi\n" in running.text("out")
+    assert "(no answer" not in running.text("out")
+    _, endpoint, _, header, _, body = shlex.split(running.text("out").rpartition("Try:")[2])
+    assert httpx.post(endpoint, headers=[header.split(": ")], content=body, timeout=240).json()["model"] == name
+    listeners = [each for child in running.descendants() for each in child.net_connections() if each.status == "LISTEN"]
+    assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+
+    before = running.ready_workers()
+    (router,) = [child for child in running.descendants() if "router" in child.cmdline()]
+    os.kill(before["prefill", 0], signal.SIGKILL)
+    router.kill()
+
+    def replaced():
+        with contextlib.suppress(httpx.TransportError):
+            return running.ready_workers().get(("prefill", 0)) not in (None, before["prefill", 0])
+
+    wait_for(replaced)
+    assert running.ready_workers()["decode", 0] == before["decode", 0]
+    assert running.check_answer(tiny_model, start=1) == 40
+
+    descendants = running.descendants()
+    running.process.send_signal(signal.SIGINT)
+    assert running.process.wait(timeout=60) == 0
+    wait_for(lambda: not any(map(is_alive, descendants)))
+    assert "Traceback" not in running.text("err")
+
+
+def test_nothing_outlives_it_even_when_it_is_killed_while_workers_load(up):
+    running = up(prefill=None)
+    descendants = wait_for(lambda: len(found := running.descendants()) >= 3 and found)  # router, worker and engine
+    argv = [word for child in descendants for word in child.cmdline()]
+    secret_file = Path(next(word for word in argv if word.startswith("--cluster-secret-file=")).partition("=")[2])
+    assert secret_file.parent.stat().st_mode & 0o077 == 0
+    running.process.kill()
+    wait_for(lambda: not any(map(is_alive, descendants)))
+    assert not secret_file.parent.exists()
+
+
+def test_a_worker_that_cannot_load_ends_it_with_one_line(up, tmp_path):
+    running = up(model={"uri": f"file://{tmp_path}/absent"}, prefill=None)
+    assert running.process.wait(timeout=240) == 1
+    assert running.text("err").splitlines()[-1] == f"error: decode-0 could not start: {tmp_path}/absent is not a folder"
+    assert "Traceback" not in running.text("err")
+
+
+def test_a_port_in_use_ends_it_before_anything_starts(up):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        running = up("--port", str(port))
+        assert running.process.wait(timeout=240) == 1
+    assert running.text("err") == f"error: --port: cannot listen on {port}: Address already in use; choose another\n"
+
+
+def test_workers_split_the_cores_and_take_the_gpus_in_turn():
+    shares = [
+        Machine(num_cores=16, num_gpus=2).share(index, 3, on_gpu=True, memory_fraction=None) for index in range(3)
+    ]
+    assert [(each.gpu_id, each.memory_fraction, each.num_threads) for each in shares] == [
+        (0, 0.4, 5),
+        (1, 0.8, 5),
+        (0, 0.4, 5),
+    ]
+    share = Machine(num_cores=2, num_gpus=0).share(3, 4, on_gpu=True, memory_fraction=0.6)
+    assert (share.gpu_id, share.memory_fraction, share.num_threads) == (0, 0.15, 1)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_serves_when_installed_outside_the_checkout(up, tmp_path, tiny_model, source):
+    repository, environment = tmp_path / "repository", tmp_path / "venv"
+    tracked = subprocess.check_output(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT, text=True)
+    for name in filter(lambda name: (ROOT / name).is_file(), tracked.split("\0")):
+        (repository / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, repository / name)
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for arguments in (["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "Snapshot"]):
+            subprocess.run([*git, *arguments], check=True)
+        requirement = f"git+{repository.as_uri()}"
+
+    venv.create(environment, symlinks=True)
+    install = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "-q", "--no-deps"]
+    subprocess.run([*install, requirement], check=True)
+    shutil.rmtree(repository)
+    # Borrow the dependencies. A folder named in a .pth file has its own .pth files ignored, so the checkout stays out.
+    (site_packages,) = environment.glob("lib/*/site-packages")
+    (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    where = [environment / "bin/python", "-c", "import splitserve_kernels as package; print(package.__file__)"]
+    assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(site_packages))
+
+    running = up(command=[environment / "bin/splitserve"])
+    running.wait_until_serving()
+    assert running.check_answer(tiny_model) == 40

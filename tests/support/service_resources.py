@@ -1,0 +1,46 @@
+"""InferenceServices for tests, and invalid ones that `render` and the API server must both refuse."""
+
+import copy
+
+
+def service_resource(name="chat", **sections):
+    """The seven-line resource. Each keyword replaces a section of its spec, and None removes one."""
+    spec = {
+        "model": {"uri": "hf://HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "prefill": {"replicas": 1},
+        "decode": {"replicas": 1},
+    } | sections
+    return {
+        "apiVersion": "splitserve.dev/v1alpha1",
+        "kind": "InferenceService",
+        "metadata": {"name": name},
+        "spec": copy.deepcopy({section: value for section, value in spec.items() if value is not None}),
+    }
+
+
+# Each with the field that the refusal must name.
+AGAINST_THE_SCHEMA = {
+    "no model": (service_resource(model=None), "spec.model"),
+    "no decode": (service_resource(decode=None), "spec.decode"),
+    "no scheme": (service_resource(model={"uri": "acme/chat"}), "spec.model.uri"),
+    "unknown scheme": (service_resource(model={"uri": "ftp://acme/chat"}), "spec.model.uri"),
+    "relative file": (service_resource(model={"uri": "file://models/chat"}), "spec.model.uri"),
+    "parent folder": (service_resource(model={"uri": "pvc://claim/a/.."}), "spec.model.uri"),
+    "revision of a folder": (service_resource(model={"uri": "pvc://claim/a", "revision": "main"}), "spec.model"),
+    "unquoted revision": (service_resource(model={"uri": "hf://a/b", "revision": 1234567}), "spec.model.revision"),
+    "negative count": (service_resource(decode={"replicas": -1}), "spec.decode.replicas"),
+    "quoted count": (service_resource(decode={"replicas": "2"}), "spec.decode.replicas"),
+    "no router": (service_resource(router={"replicas": 0}), "spec.router.replicas"),
+    "misspelt field": (service_resource(decode={"replica": 2}), "spec.decode.replica"),
+    "unknown accelerator": (service_resource(runtime={"accelerator": "tpu"}), "spec.runtime.accelerator"),
+    "reserved label": (
+        service_resource(decode={"pod": {"labels": {"splitserve.dev/role": "x"}}}),
+        "spec.decode.pod.labels",
+    ),
+    "fraction of a core as a number": (
+        service_resource(decode={"pod": {"resources": {"limits": {"cpu": 0.5}}}}),
+        "spec.decode.pod.resources.limits.cpu",
+    ),
+    "long name": (service_resource("a" * 37), "metadata.name"),
+    "name with a dot": (service_resource("llama-3.1"), "metadata.name"),
+}
