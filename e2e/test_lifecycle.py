@@ -77,6 +77,11 @@ def traffic(check_answer):
         asking.result()
 
 
+def test_a_workers_threads_follow_its_cpu_limit(namespace):
+    name = namespace.pods("tiny")[0]["metadata"]["name"]
+    assert namespace.kubectl("exec", name, "--", "printenv", "OMP_NUM_THREADS").stdout == "1\n"
+
+
 def test_a_deleted_pod_is_replaced_in_its_slot_and_the_other_role_is_left_alone(namespace, check_answer):
     (old,), decode = namespace.pods("tiny", "prefill"), namespace.pods("tiny", "decode")
     with traffic(check_answer):

@@ -82,6 +82,8 @@ def test_a_date_stays_text_as_it_does_for_kubectl(tmp_path):
             "in.yaml:12: spec.runtime.options.prot",
         ),
         (CHAT.encode() + b"# caf\xe9\n", "in.yaml:8: not valid utf-8"),
+        (CHAT.replace("InferenceService", "Inferenceservice"), "in.yaml:2: kind: must be InferenceService"),
+        (CHAT.replace("  decode", "\xa0\xa0decode"), "line 7 has a no-break space"),
         (KSERVE, "no document has `kind: InferenceService` and an apiVersion of splitserve.dev"),
         ("", "no document has"),
     ],

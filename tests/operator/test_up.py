@@ -169,10 +169,7 @@ def test_workers_split_the_cores_and_take_the_gpus_in_turn():
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_serves_when_installed_outside_the_checkout(up, tmp_path, tiny_model, source):
     repository, environment = tmp_path / "repository", tmp_path / "venv"
-    tracked = subprocess.check_output(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    for name in filter(lambda name: (ROOT / name).is_file(), tracked.split("\0")):
-        (repository / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, repository / name)
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True)
         (requirement,) = tmp_path.glob("*.whl")

@@ -69,6 +69,7 @@ class Supervisor:
         for name, pod in pods.items():
             if name not in self._workers:
                 self._workers[name] = self._launcher.start_worker(pod)
+                say("up", f"started {self._workers[name].label} as {name}")
 
     def _router_has_every_worker(self) -> bool:
         if not self.router.is_ready or not all(worker.is_ready for worker in self._workers.values()):

@@ -34,9 +34,23 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def read_services(file: str, settings: Settings) -> list[Manifest]:
     """Every InferenceService in `file` (`-` is standard input), each of them valid. Other kinds are skipped."""
     source = "standard input" if file == "-" else file
+    text = _read_text(file, source)
+    try:
+        return _parse_services(text, source, settings)
+    except StartupError as error:
+        if (position := text.find("\N{NO-BREAK SPACE}")) < 0:
+            raise
+        # Text copied from a web page has these, and no editor shows them.
+        line = text.count("\n", 0, position) + 1
+        raise StartupError(
+            f"{error} (line {line} has a no-break space, which YAML does not take for a space)"
+        ) from None
+
+
+def _parse_services(text: str, source: str, settings: Settings) -> list[Manifest]:
     services = []
     try:
-        for document, node in _documents(_read_text(file, source)):
+        for document, node in _documents(text):
             if _is_service(document):
                 _check(document, node, source, settings)
                 services.append(document)
@@ -83,10 +97,11 @@ def _documents(text: str) -> Iterator[tuple[Any, yaml.Node]]:
 
 
 def _is_service(document: Any) -> bool:
-    """KServe and OME have a kind of the same name. With no group at all, it is ours with a mistake in it."""
-    if not isinstance(document, dict) or document.get("kind") != "InferenceService":
+    """KServe and OME have a kind of the same name. One with our group or our kind alone is ours, with a mistake."""
+    if not isinstance(document, dict):
         return False
-    return str(document.get("apiVersion")).rpartition("/")[0] in (GROUP, "")
+    group, kind = str(document.get("apiVersion")).rpartition("/")[0], document.get("kind")
+    return kind != "PodSet" if group == GROUP else not group and kind == "InferenceService"
 
 
 def _check(document: Manifest, node: yaml.Node, source: str, settings: Settings) -> None:

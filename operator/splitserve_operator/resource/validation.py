@@ -45,8 +45,9 @@ def checked_spec(resource: Manifest, settings: Settings) -> ServiceSpec:
 
 
 def _check_envelope(resource: Manifest) -> None:
-    if resource.get("apiVersion") != API_VERSION:
-        raise InvalidResource(("apiVersion",), f"must be {API_VERSION}, not {resource.get('apiVersion')!r}")
+    for field, expected in (("apiVersion", API_VERSION), ("kind", "InferenceService")):
+        if resource.get(field) != expected:
+            raise InvalidResource((field,), f"must be {expected}, not {resource.get(field) or ''!r}")
     for field in resource:
         if field not in _TOP_LEVEL_FIELDS:
             raise InvalidResource((field,), "unknown field at the top level; is it indented too little?")
