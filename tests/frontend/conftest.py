@@ -7,7 +7,7 @@ import pytest
 from servers import PATIENCE_S, Server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def servers(tiny_model, tmp_path_factory):
     """A plain server, and a router over a prefill and a decode worker. Tests that share them leave them idle."""
     secret_file = tmp_path_factory.mktemp("secret") / "secret"

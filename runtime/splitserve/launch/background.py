@@ -5,8 +5,11 @@ import concurrent.futures
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 Result = TypeVar("Result")
+
+WIND_DOWN_TIMEOUT_S = 30.0
 
 
 class BackgroundLoop:
@@ -14,6 +17,7 @@ class BackgroundLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._generators: WeakSet[AsyncGenerator[Any, None]] = WeakSet()
         self._thread = threading.Thread(target=self._loop.run_forever, name="splitserve-frontend", daemon=True)
         self._thread.start()
 
@@ -39,7 +43,7 @@ class BackgroundLoop:
 
     def iterate(self, items: AsyncGenerator[Result, None]) -> Iterator[Result]:
         try:
-            while (item := self.run(_next_or_none(items))) is not None:
+            while (item := self.run(self._next_or_none(items))) is not None:
                 yield item
         except GeneratorExit:
             self._abandon(items)
@@ -47,14 +51,14 @@ class BackgroundLoop:
 
     async def iterate_async(self, items: AsyncGenerator[Result, None]) -> AsyncIterator[Result]:
         try:
-            while (item := await self.run_async(_next_or_none(items))) is not None:
+            while (item := await self.run_async(self._next_or_none(items))) is not None:
                 yield item
         except GeneratorExit:
             self._abandon(items)
             raise
 
     def close(self) -> None:
-        self.run(_finish_other_tasks())
+        self.run(self._wind_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -64,13 +68,14 @@ class BackgroundLoop:
         if self.is_running:
             self.submit(items.aclose())
 
+    async def _next_or_none(self, items: AsyncGenerator[Result, None]) -> Result | None:
+        self._generators.add(items)
+        return await anext(items, None)
 
-async def _next_or_none(items: AsyncIterator[Result]) -> Result | None:
-    return await anext(items, None)
-
-
-async def _finish_other_tasks() -> None:
-    """Let callers on other threads hear how their work ended."""
-    if others := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(others, timeout=5)
-    await asyncio.get_running_loop().shutdown_asyncgens()
+    async def _wind_down(self) -> None:
+        # Callers on other threads must hear how their work ended.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=WIND_DOWN_TIMEOUT_S)
+        # The loop's own `shutdown_asyncgens` would also close those that these use, and in any order.
+        for generator in list(self._generators):
+            await generator.aclose()
