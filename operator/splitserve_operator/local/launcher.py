@@ -112,4 +112,5 @@ def _flags_of(container: Manifest) -> dict[str, Any]:
 def _environment(pod_env: list[Manifest], num_threads: int) -> dict[str, str]:
     threads = dict.fromkeys(THREAD_COUNT_VARIABLES, os.environ.get("OMP_NUM_THREADS", str(num_threads)))
     literals = {each["name"]: each.get("value", "") for each in pod_env if "valueFrom" not in each}
-    return threads | os.environ | literals
+    calm_progress_bars = {"TQDM_MININTERVAL": "5"}
+    return threads | calm_progress_bars | os.environ | literals

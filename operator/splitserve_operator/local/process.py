@@ -28,6 +28,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            errors="replace",  # text mode also makes a line of each redraw of a progress bar
             start_new_session=True,
         )
         self._forwarder = threading.Thread(target=self._forward_output, daemon=True)
@@ -68,7 +69,7 @@ class Process:
         assert self._child.stdout is not None
         with self._child.stdout as output:
             for raw_line in output:
-                if line := raw_line.decode(errors="replace").rstrip():
+                if line := raw_line.rstrip():
                     self._last_line = line
                     say(self.label, line)
 

@@ -54,7 +54,7 @@ def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:
     if ended.get("reason") == "OOMKilled":
         advice = "raise pod.resources.limits.memory, or lower the option mem-fraction-static"
         return Problem("OutOfMemory", f"pod {pod_name} was killed for lack of memory; {advice}", patience_s)
-    last_line = ended.get("message", "").strip().rpartition("\n")[2] or "it logged nothing"
+    last_line = (ended.get("message", "").strip() or "it logged nothing").splitlines()[-1]
     return Problem("Crashed", f"pod {pod_name} exited with code {ended['exitCode']}: {last_line}", patience_s)
 
 
