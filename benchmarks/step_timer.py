@@ -36,6 +36,7 @@ from splitserve_kernels.suite import Kernels, triton_suite
 
 DEVICE = torch.device("cuda")
 PAGE_SIZE, NUM_PAGES, NUM_ROWS, CONTEXT_LENGTH = 16, 20_000, 256, 32_768
+COMPILER_GPU_BYTES = 7 << 30
 MIN_LAYER_WEIGHTS = 2e8  # in all layers together: several times the L2 cache
 
 
@@ -54,6 +55,7 @@ class Trial:
 @functools.lru_cache(maxsize=1)
 def short_model(name: str) -> tuple[Decoder, KvPool, DeviceRows]:
     """The model with only a few of its layers, and random KV."""
+    torch.set_num_threads(1)
     config = AutoConfig.for_model(**SHAPES[name]) if name in SHAPES else AutoConfig.from_pretrained(name)
     layer_weights = 5 * config.hidden_size * config.intermediate_size
     config.num_hidden_layers = min(max(4, math.ceil(MIN_LAYER_WEIGHTS / layer_weights)), config.num_hidden_layers)
@@ -121,8 +123,10 @@ def run_step(trial: Trial) -> bool:
 
 
 def compile_in_parallel(trials: Sequence[Trial]) -> None:
-    """Fills Triton's cache on disk, from a process per core."""
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn")) as processes:
+    """Fills Triton's cache on disk, from several processes."""
+    torch.cuda.empty_cache()
+    num_processes = max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // COMPILER_GPU_BYTES))
+    with ProcessPoolExecutor(num_processes, multiprocessing.get_context("spawn")) as processes:
         list(processes.map(run_step, trials))
 
 

@@ -13,25 +13,26 @@ from splitserve_kernels.prefill_attention import PrefillTiles
 from step_timer import Trial, compile_in_parallel, microseconds
 
 # Tokens per tile, warps and stages. The page table's loads take half of the stages.
-DECODE_KERNELS = [(32, 2, 5), (32, 2, 7), (32, 4, 5), (64, 2, 3), (64, 2, 5), (64, 4, 2), (64, 4, 3), (64, 4, 5)]
-DECODE_KERNELS += [(128, 4, 2), (128, 4, 3), (128, 4, 5), (128, 8, 3), (128, 8, 5), (256, 8, 2), (32, 1, 3), (32, 1, 5)]
-PREFILL_TILES = [PrefillTiles(128, 64, 8, 3), PrefillTiles(128, 64, 8, 5), PrefillTiles(128, 128, 8, 3)]
-PREFILL_TILES += [PrefillTiles(128, 128, 8, 5), PrefillTiles(64, 64, 4, 3), PrefillTiles(64, 64, 4, 5)]
-PREFILL_TILES += [PrefillTiles(128, 64, 4, 3), PrefillTiles(64, 128, 4, 3), PrefillTiles(128, 32, 4, 5)]
+DECODE_KERNELS = [(32, 1, 3), (32, 1, 5), (32, 2, 5), (64, 2, 3), (64, 2, 5), (64, 4, 5)]
+PREFILL_TILES = [PrefillTiles(128, 64, 4, 3), PrefillTiles(128, 128, 8, 3), PrefillTiles(64, 64, 4, 3)]
+BATCH_SIZES = (4, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
 
 def decode_tiles(num_entries: int) -> list[DecodeTiles]:
-    splittings = [(32, 1), (64, 1), (128, 1), (512, 1), (64, 2)] if num_entries <= 4 else [(128, 2), (128, 4), (128, 8)]
     return [
-        DecodeTiles(block, min_split, programs, num_warps, num_stages)
-        for (block, num_warps, num_stages), (min_split, programs) in itertools.product(DECODE_KERNELS, splittings)
-        if block <= min_split
+        DecodeTiles(block, block if num_entries == 1 else 64, programs, num_warps, num_stages)
+        for (block, num_warps, num_stages), programs in itertools.product(DECODE_KERNELS, (1, 2, 3, 4, 6, 8, 12))
     ]
 
 
+def lengths_when_left(num_requests: int) -> list[int]:
+    """The sequences of the throughput workload, at the last step that has so many of them."""
+    requests = sorted(throughput_lengths(), key=lambda request: -request.output)[:num_requests]
+    return [request.prompt + requests[-1].output for request in requests]
+
+
 def cases(name: str) -> dict[str, list[Trial]]:
-    lengths = [request.prompt + request.output // 3 for request in throughput_lengths()]
-    decodes = {"1 x 256": [256], "1 x 8192": [8192]} | {f"{n} uneven": lengths[:n] for n in (4, 16, 64, 128, 256)}
+    decodes = {"1 x 256": [256], "1 x 8192": [8192]} | {f"{n} uneven": lengths_when_left(n) for n in BATCH_SIZES}
     prefills = {"8192": ((0, 8192),), "16 x 512": ((0, 512),) * 16, "2048 after 8192": ((8192, 2048),)}
     return {
         f"decode {title}": [

@@ -45,7 +45,12 @@ class DecodeTiles(NamedTuple):
 
 
 # For up to so many entries, as measured by `benchmarks/tune_attention.py`.
-TILES_BY_ENTRIES = {4: DecodeTiles(64, 64, 1, 4, 2), 256: DecodeTiles(64, 128, 4, 4, 3)}
+TILES_BY_ENTRIES = {
+    1: DecodeTiles(32, 32, 2, 1, 3),
+    16: DecodeTiles(32, 64, 2, 1, 5),
+    192: DecodeTiles(64, 128, 4, 2, 5),
+    256: DecodeTiles(32, 128, 8, 1, 5),
+}
 
 
 @triton.jit(do_not_specialize=["num_entries", "max_tokens", "num_even_splits", "min_split_tokens"])

@@ -21,7 +21,7 @@ class PrefillTiles(NamedTuple):
     num_stages: int
 
 
-DEFAULT_TILES = PrefillTiles(128, 64, 8, 3)
+DEFAULT_TILES = PrefillTiles(128, 64, 4, 3)
 
 
 @triton.jit(do_not_specialize=["num_entries"])

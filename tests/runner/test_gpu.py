@@ -14,7 +14,7 @@ from tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.gpu
 
-SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 # The benchmark shapes meet the tuned tiles; the others meet the fallbacks.
 MODELS = {
     "llama-3.1-8b": ("llama", "bfloat16", {size: SHAPES["llama-3.1-8b"][size] for size in SIZES}),
@@ -46,7 +46,7 @@ def assert_as_exact_as_transformers(rig, model_path, prompts, answers):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_under_graphs_chunking_prefix_hits_and_preemption(name, tmp_path, monkeypatch):
     family, dtype, sizes = MODELS[name]
-    model_path = write_tiny_model(tmp_path, family, num_hidden_layers=3, **sizes)
+    model_path = write_tiny_model(tmp_path, family, num_hidden_layers=3, vocab_size=8200, **sizes)
     rig = LogitRig(model_path, dtype=dtype, chunked_prefill_size=2304, max_total_tokens=9000, max_running_requests=160)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))

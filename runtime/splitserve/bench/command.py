@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from splitserve.bench.server_target import ServerTarget
 from splitserve.bench.shapes import SHAPES, write_config
-from splitserve.bench.targets import EngineTarget, ServerTarget
-from splitserve.bench.workloads import WORKLOADS, Target, WrongLengthError, measure
+from splitserve.bench.workloads import WORKLOADS, EngineTarget, Target, WrongLengthError, measure
 from splitserve.errors import OptionError, StartupError
 from splitserve.launch.command import FlagParser, run_command
 from splitserve.launch.offline import Engine

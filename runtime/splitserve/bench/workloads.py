@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 MAX_TOKEN_ID = 10_000
 
@@ -13,6 +13,19 @@ MAX_TOKEN_ID = 10_000
 class Target(Protocol):
     def generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
         """Offer all requests at once, ignoring EOS. Returns how many tokens each got."""
+
+
+@dataclass(frozen=True)
+class EngineTarget:
+    """`splitserve.Engine`, or an engine with the same methods."""
+
+    engine: Any
+    sampling: dict[str, Any]
+
+    def generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
+        settings = [self.sampling | {"max_new_tokens": length, "ignore_eos": True} for length in output_lengths]
+        replies = self.engine.generate(input_ids=prompts, sampling_params=settings)
+        return [reply["meta_info"]["completion_tokens"] for reply in replies]
 
 
 class WrongLengthError(Exception):

@@ -13,7 +13,7 @@ from splitserve.loading.fingerprint import fingerprint, small_file_digest, weigh
 from splitserve.loading.source import ModelSource
 from splitserve.loading.weights import fill_dummy, load_safetensors
 from splitserve.models.decoder import Decoder
-from splitserve.models.families import build_model
+from splitserve.models.families import build_model, decoder_shape
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -38,12 +38,14 @@ class Checkpoint:
         return cls(config, tokenizer_files, None if options.load_format == "dummy" else source.weight_files())
 
     def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._build(torch.device("meta")).parameters())
+        with torch.device("meta"):
+            model = Decoder(decoder_shape(self.config.transformers), torch.empty(0), self.config.dtype)
+        return sum(parameter.nbytes for parameter in model.parameters())
 
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, and the fingerprint of its weights, their type and its tokenizer."""
         start = time.monotonic()
-        model = self._build(device)
+        model = build_model(self.config.transformers, self.config.context_length, self.config.dtype, device)
         if self.weight_files is None:
             fill_dummy(model)
             weight_digests = ["dummy"]
@@ -55,6 +57,3 @@ class Checkpoint:
         logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
         tokenizer_digests = [f"{name}={small_file_digest(path)}" for name, path in sorted(self.tokenizer_files.items())]
         return model, fingerprint([str(self.config.dtype), *weight_digests, *tokenizer_digests])
-
-    def _build(self, device: torch.device) -> Decoder:
-        return build_model(self.config.transformers, self.config.context_length, self.config.dtype, device)

@@ -25,6 +25,7 @@ def select_device(options: RunnerOptions) -> torch.device:
         raise StartupError(f"--base-gpu-id {options.base_gpu_id}: there are {torch.accelerator.device_count()} GPUs")
     device = torch.device(kind, options.base_gpu_id)
     torch.accelerator.set_device_index(device)
+    torch.set_num_threads(1)  # the host's tensors are tiny, and idle OpenMP threads would spin on the frontend's cores
     return device
 
 

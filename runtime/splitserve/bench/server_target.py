@@ -1,4 +1,4 @@
-"""What a benchmark can run on: an engine in this process, or a server."""
+"""A server as the target of a benchmark."""
 
 import asyncio
 import json
@@ -12,19 +12,6 @@ from splitserve.errors import StartupError
 
 SILENCE_TIMEOUT_S = 600
 TAIL_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class EngineTarget:
-    """`splitserve.Engine`, or an engine with the same methods."""
-
-    engine: Any
-    sampling: dict[str, Any]
-
-    def generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
-        settings = [self.sampling | {"max_new_tokens": length, "ignore_eos": True} for length in output_lengths]
-        replies = self.engine.generate(input_ids=prompts, sampling_params=settings)
-        return [reply["meta_info"]["completion_tokens"] for reply in replies]
 
 
 @dataclass(frozen=True)
