@@ -1,9 +1,15 @@
+import functools
+
 import torch
 from torch.nn import functional
 
 from splitserve_kernels.activation_twin import gated_activation
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
+
+# From so many tokens on, a CPU without 16-bit products is faster in float32, the conversion included.
+MIN_WIDENED_TOKENS = 8
+WIDENED_BLOCK_WEIGHTS = 1 << 21
 
 
 def linear(
@@ -16,7 +22,26 @@ def linear(
 ) -> torch.Tensor:
     if norm is not None:
         inputs = rms_norm(inputs, norm)
-    outputs = functional.linear(inputs, weight, bias)
+    outputs = _project(inputs, weight, bias)
     if residual is not None:
         return residual.add_(outputs)
     return gated_activation(outputs) if gated else outputs
+
+
+def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if len(inputs) < MIN_WIDENED_TOKENS or not (inputs.is_cpu and _is_emulated_on_cpu(inputs.dtype)):
+        return functional.linear(inputs, weight, bias)
+    widened, outputs = inputs.float(), inputs.new_empty(len(inputs), len(weight))
+    num_rows = max(WIDENED_BLOCK_WEIGHTS // weight.shape[1], 1)
+    for block, block_outputs in zip(weight.split(num_rows), outputs.split(num_rows, dim=1), strict=True):
+        block_outputs.copy_(functional.linear(widened, block.float()))
+    return outputs if bias is None else outputs.add_(bias)
+
+
+@functools.cache
+def _is_emulated_on_cpu(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32 or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    return not (
+        torch.cpu._is_avx512_bf16_supported() if dtype == torch.bfloat16 else torch.cpu._is_amx_fp16_supported()
+    )

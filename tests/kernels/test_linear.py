@@ -60,6 +60,17 @@ def test_tiled_product_matches_its_twin(tiles, num_tokens, extras, dtype):
     assert_close(linear_with_tiles(tiles, **arguments), expected)
 
 
+@pytest.mark.parametrize("extras", ["norm gated", "residual bias"])
+def test_the_twin_matches_itself_where_the_cpu_widens_bfloat16(extras, monkeypatch):
+    monkeypatch.setattr(linear_twin, "_is_emulated_on_cpu", lambda dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(linear_twin, "WIDENED_BLOCK_WEIGHTS", 5000)
+    with monkeypatch.context() as patch:
+        patch.setattr("kernel_cases.DEVICE", "cpu")
+        arguments = operands(9, 70, 301, torch.bfloat16, extras)
+    expected = twin_result(arguments)
+    assert_close(linear_twin.linear(**arguments), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", tuned_table(), ids=lambda shape: shape.name)
 def test_every_tuned_choice_matches_the_twin(shape):
