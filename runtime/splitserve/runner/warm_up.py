@@ -14,11 +14,10 @@ def run_largest_step(runner: ModelRunner) -> None:
 
 
 def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
-    for size in sizes:
-        runner.submit(_plan(runner.capacity, size, num_decodes=0)).result()
-        runner.submit(_plan(runner.capacity, size + 1, num_decodes=1)).result()
-        if size < 2 * runner.capacity.num_rows:
-            runner.submit(_plan(runner.capacity, size, num_decodes=size)).result()
+    for size in sorted({min(size, runner.capacity.max_step_tokens) for size in sizes}):
+        # A prompt alone, a prompt beside a decode, and decodes alone.
+        for num_tokens, num_decodes in ((size, 0), (size + 1, 1), (size, size)):
+            runner.submit(_plan(runner.capacity, num_tokens, num_decodes)).result()
 
 
 def _plan(capacity: Capacity, num_tokens: int, num_decodes: int) -> StepPlan:
