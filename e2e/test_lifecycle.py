@@ -1,6 +1,7 @@
 """One service with a tiny model, through failures, edits, an operator upgrade and deletion."""
 
 import contextlib
+import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -133,6 +134,22 @@ def test_a_broken_image_stalls_while_the_old_pods_answer_and_a_revert_keeps_them
         assert condition(namespace.get("ssvc", "tiny"), "Available")
         namespace.apply(tiny_resource() | {"spec": working})
         assert uids(namespace.wait_for_workers("tiny", 2)) == uids(pods)
+
+
+def test_while_the_new_revisions_pods_are_refused_a_lost_pod_comes_back_on_the_old_one(namespace, check_answer):
+    working, (old,) = namespace.get("ssvc", "tiny")["spec"], namespace.pods("tiny", "decode")
+    mistyped = copy.deepcopy(working)
+    mistyped["decode"]["pod"]["tolerations"] = [{"kye": "a", "operator": "Exists"}]
+    namespace.apply(tiny_resource() | {"spec": mistyped})
+    try:
+        namespace.wait_for_stall("tiny", "Refused")
+        namespace.kubectl("delete", "pod", old["metadata"]["name"])
+        (new,) = wait_for("a replacement", lambda: namespace.pods("tiny", "decode"))
+        assert label(new, "revision") == label(old, "revision")
+    finally:
+        namespace.apply(tiny_resource() | {"spec": working})
+    assert uids([new]) < uids(namespace.wait_for_workers("tiny", 2))
+    check_answer()
 
 
 def test_with_no_spare_gpu_both_roles_roll_in_turn_with_no_failed_request(namespace, check_answer):

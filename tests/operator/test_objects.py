@@ -94,6 +94,13 @@ def test_a_pod_section_replaces_variables_and_volumes_by_name():
     assert pod["metadata"]["labels"]["team"] == "a"
 
 
+@pytest.mark.parametrize(("name", "group"), [("cache", 65532), ("shared-weights", None)])
+def test_a_claim_is_handed_to_the_pods_group_only_when_the_pod_must_write_to_it(name, group):
+    volume = {"name": name, "persistentVolumeClaim": {"claimName": "disk"}}
+    (pod,) = created(decode={"pod": {"volumes": [volume]}}).pods("decode")
+    assert pod["spec"]["securityContext"].get("fsGroup") == group
+
+
 def test_the_router_is_told_where_to_look_and_finds_the_running_workers_there():
     cluster = created(decode={"replicas": 3})
     (deployment,), (config_map,) = cluster.of_kind("Deployment"), cluster.of_kind("ConfigMap")

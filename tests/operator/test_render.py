@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from service_resources import service_resource
 from splitserve.errors import StartupError
+from splitserve_operator.local.render import render
 from splitserve_operator.resource.files import read_services
 from splitserve_operator.settings import Settings
 
@@ -65,9 +67,16 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read(tmp_path, content) == [yaml.safe_load(CHAT)]
 
 
-def test_a_date_stays_text_as_it_does_for_kubectl(tmp_path):
-    (service,) = read(tmp_path, CHAT.replace('Instruct"', 'Instruct", revision: 2024-06-01'))
-    assert service["spec"]["model"]["revision"] == "2024-06-01"
+@pytest.mark.parametrize(("written", "text"), [("2024-06-01", "2024-06-01"), ("=", "="), (json.dumps("🦙"), "🦙")])
+def test_text_is_read_as_kubectl_reads_it(tmp_path, written, text):
+    (service,) = read(tmp_path, CHAT.replace('Instruct"', f'Instruct", name: {written}'))
+    assert service["spec"]["model"]["name"] == text
+
+
+@pytest.mark.parametrize("text", ["08123456", "123456e7", "y"])
+def test_text_that_kubectl_would_take_for_something_else_is_quoted(text):
+    resource = service_resource(decode={"pod": {"labels": {"build": text}}})
+    assert f"build: '{text}'" in render([resource], Settings())
 
 
 @pytest.mark.parametrize(
@@ -84,6 +93,8 @@ def test_a_date_stays_text_as_it_does_for_kubectl(tmp_path):
         (CHAT.encode() + b"# caf\xe9\n", "in.yaml:8: not valid utf-8"),
         (CHAT.replace("InferenceService", "Inferenceservice"), "in.yaml:2: kind: must be InferenceService"),
         (CHAT.replace("  decode", "\xa0\xa0decode"), "line 7 has a no-break space"),
+        (CHAT.replace("chat}", "chat, namspace: a}"), "in.yaml:3: metadata.namspace: unknown field; did you mean"),
+        (CHAT.replace('Instruct"', r'Instruct", name: "\ud83d"'), "in.yaml:5: not valid YAML: an escape is half"),
         (KSERVE, "no document has `kind: InferenceService` and an apiVersion of splitserve.dev"),
         ("", "no document has"),
     ],

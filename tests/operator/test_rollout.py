@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 
@@ -158,6 +159,17 @@ def test_during_a_stalled_rollout_lost_pods_come_back_on_the_revision_that_worke
         cluster.evict(pod)
     serving = [(slot_of(pod), revision_of(pod)) for pod in cluster.run(60).pods() if is_ready(pod)]
     assert sorted(serving) == [(0, revision_of(old_pods[0])), (1, revision_of(old_pods[0]))]
+
+
+def test_a_lost_pod_comes_back_on_the_old_revision_while_the_new_one_cannot_mount():
+    cluster = ready_cluster(sized(0, 1))
+    (old,) = cluster.pods()
+    cluster.load_s = math.inf
+    cluster.edit(sized(0, 1, runtime=NEW_OPTIONS))
+    (new,) = [pod for pod in cluster.run(5).pods() if pod is not old]
+    cluster.record_event(new, "FailedMount", 'secret "typo" not found')
+    cluster.evict(old)
+    assert [revision_of(pod) for pod in cluster.run(60).pods()] == [revision_of(new), revision_of(old)]
 
 
 def test_new_defaults_restart_no_worker_and_replacements_keep_the_frozen_template():

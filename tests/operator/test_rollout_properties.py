@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from service_resources import service_resource
-from simulated_cluster import BROKEN_IMAGE, SimulatedCluster, is_ready, revision_of, role_of, slot_of
+from simulated_cluster import BROKEN_IMAGE, DRAIN_S, SimulatedCluster, is_ready, revision_of, role_of, slot_of
 from splitserve_operator.manifests import name_of
 from splitserve_operator.planning.actions import Delete
 from splitserve_operator.planning.observed import Observed
@@ -94,5 +94,5 @@ def test_any_history_keeps_ranks_unique_and_ends_on_the_last_good_edit(num_prefi
     cluster.run_until_ready()
     assert sorted((role_of(pod), slot_of(pod)) for pod in cluster.pods()) == sorted(scenario.slots())
     assert all(is_ready(pod) and pod["spec"]["containers"][0]["image"] == scenario.image for pod in cluster.pods())
-    num_actions = len(cluster.actions)
+    num_actions = len(cluster.run(DRAIN_S).actions)  # Ready does not wait for pods that are leaving
     assert cluster.run(20).actions[num_actions:] == []

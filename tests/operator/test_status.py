@@ -1,8 +1,10 @@
+import math
+
 import pytest
 
 from service_resources import service_resource
 from simulated_cluster import SimulatedCluster
-from splitserve_operator.planning.observed import Observed
+from splitserve_operator.planning.observed import Observed, Refused
 from splitserve_operator.planning.plan import plan
 
 FAILURE = {"exitCode": 1, "message": "loading...\nsplitserve serve: acme/chat is not on the hub\n"}
@@ -82,7 +84,16 @@ def test_an_unschedulable_pod_stalls_after_half_a_minute_and_recovers():
     assert states(cluster.run_until_ready()) == {"Available": "True", "Ready": "True"}
 
 
+def test_a_mount_that_failed_is_forgotten_once_the_image_is_being_pulled():
+    cluster = SimulatedCluster(service_resource(prefill=None), load_s=math.inf).run(5)
+    cluster.record_event(cluster.pods()[0], "FailedMount", 'secret "keys" not found')
+    assert cluster.run(60).condition("Stalled")["message"].endswith('secret "keys" not found')
+    cluster.record_event(cluster.pods()[0], "Pulling", "Pulling image")
+    assert cluster.run(60).condition("Reconciling")["reason"] == "Starting"
+
+
 def test_what_the_api_server_refused_stalls_the_service():
     cluster = SimulatedCluster(service_resource())
-    status = plan(cluster.resource, Observed([], cluster.now, b"", refusal="exceeded quota"), cluster.settings).status
+    observed = Observed([], cluster.now, b"", refused=[Refused({"kind": "Secret"}, "exceeded quota")])
+    status = plan(cluster.resource, observed, cluster.settings).status
     assert [(each["type"], each["message"]) for each in status["conditions"][2:]] == [("Stalled", "exceeded quota")]

@@ -34,6 +34,8 @@ def test_what_the_crd_refuses_is_refused_without_a_cluster_too(resource, field):
         ({"runtime": {"options": {"page-size": 8, "page_size": 16}}}, "is set twice"),
         ({"decode": {"pod": {"env": [{"value": "1"}]}}}, "spec.decode.pod.env[0].name: is required"),
         ({"decode": {"pod": {"env": [{"name": "A", "value": 1}]}}}, "env[0].value: must be a string"),
+        ({"decode": {"pod": {"env": [{"name": "A", "vaule": "1"}]}}}, "env[0].vaule: unknown field; did you mean"),
+        ({"decode": {"pod": {"resources": {"limits": {"memory": "4GB"}}}}}, "limits.memory: '4GB' is not a quantity"),
         ({"router": {"pod": {"volumes": [{"name": "a", "nfs": {}}]}}}, "spec.router.pod.volumes[0].nfs: must be"),
     ],
 )

@@ -8,7 +8,6 @@ from splitserve_operator.planning.actions import Create, Delete
 from splitserve_operator.settings import Settings
 
 TICK_S = 5
-LOAD_S = 20
 DRAIN_S = 10
 BROKEN_IMAGE = "broken"
 GPU = "nvidia.com/gpu"
@@ -31,9 +30,10 @@ def revision_of(pod):
 
 
 class SimulatedCluster(MemoryCluster):
-    def __init__(self, resource, num_gpus=100, settings=Settings()):  # noqa: B008
+    def __init__(self, resource, num_gpus=100, settings=Settings(), load_s=20):  # noqa: B008
         super().__init__(resource, settings, entropy=b"test")
         self.num_gpus = num_gpus
+        self.load_s = load_s
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.actions = []
         self.after_each_action = lambda action: None
@@ -58,6 +58,10 @@ class SimulatedCluster(MemoryCluster):
 
     def evict(self, pod):
         pod["status"] = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on memory."}
+
+    def record_event(self, pod, reason, message):
+        event = {"kind": "Event", "reason": reason, "message": message, "involvedObject": pod["metadata"]}
+        self.objects["Event", f"{name_of(pod)}.{reason}"] = event
 
     def run(self, seconds=600):
         for _ in range(seconds // TICK_S):
@@ -122,5 +126,5 @@ class SimulatedCluster(MemoryCluster):
         if image == BROKEN_IMAGE:
             state = {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}
             pod["status"]["containerStatuses"] = [{"name": "splitserve", "image": image, "state": state}]
-        elif seconds_since(scheduled["lastTransitionTime"], self.now) >= LOAD_S:
+        elif seconds_since(scheduled["lastTransitionTime"], self.now) >= self.load_s:
             pod["status"] = {"phase": "Running", "conditions": [scheduled, {"type": "Ready", "status": "True"}]}

@@ -1,8 +1,8 @@
 """One look at one service: observe, plan, act, report."""
 
-import dataclasses
 import logging
 import secrets
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from splitserve.protocol.service import SERVICE_LABEL
@@ -12,8 +12,9 @@ from splitserve_operator.controller.queue import Key
 from splitserve_operator.manifests import API_VERSIONS, Manifest, condition_of, dig, label_of, name_of
 from splitserve_operator.objects.service import secret_name
 from splitserve_operator.planning.actions import Action, Apply, Create, Delete, SetStatus
-from splitserve_operator.planning.observed import Observed
+from splitserve_operator.planning.observed import Observed, Refused
 from splitserve_operator.planning.plan import plan
+from splitserve_operator.planning.problems import EVENT_REASONS
 from splitserve_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -40,21 +41,17 @@ class Reconciler:
         resource = self._api.get("InferenceService", key.namespace, key.name)
         if resource is None:
             return None
-        observed = self._observe(key)
-        step = plan(resource, observed, self._settings)
-        refusals = []
-        for action in step.actions:
-            try:
-                self._perform(key, action)
-            except Refusal as refusal:
-                refusals.append(str(refusal))
-        if refusals:
-            step = plan(resource, dataclasses.replace(observed, refusal=refusals[0]), self._settings)
+        step = plan(resource, self._observe(key), self._settings)
+        if refused := self._perform_all(key, step.actions):
+            # Nothing in the cluster records a refusal, so only now can a plan report it and work around it.
+            step = plan(resource, self._observe(key, refused), self._settings)
+            hopeless = [each.manifest for each in refused]
+            self._perform_all(key, [action for action in step.actions if action.manifest not in hopeless])
         if step.status != resource.get("status"):
             self._perform(key, SetStatus(resource, step.status))
         return None if condition_of({"status": step.status}, "Ready").get("status") == "True" else _RECHECK_S
 
-    def _observe(self, key: Key) -> Observed:
+    def _observe(self, key: Key, refused: Sequence[Refused] = ()) -> Observed:
         """Read from the API server and not from a cache, so a plan always sees what the last one did."""
         selector = f"{SERVICE_LABEL}={key.name}"
         objects = [
@@ -63,8 +60,18 @@ class Reconciler:
         if secret := self._api.get("Secret", key.namespace, secret_name(key.name)):
             objects.append({"kind": "Secret", "metadata": secret["metadata"]})
         if any(each["kind"] == "Pod" and dig(each, "status", "phase") == "Pending" for each in objects):
-            objects += self._api.list("Event", key.namespace, field_selector="reason=FailedMount")
-        return Observed(objects, now=datetime.now(UTC), entropy=secrets.token_bytes(32))
+            for reason in EVENT_REASONS:
+                objects += self._api.list("Event", key.namespace, field_selector=f"reason={reason}")
+        return Observed(objects, now=datetime.now(UTC), entropy=secrets.token_bytes(32), refused=refused)
+
+    def _perform_all(self, key: Key, actions: list[Action]) -> list[Refused]:
+        refused = []
+        for action in actions:
+            try:
+                self._perform(key, action)
+            except Refusal as refusal:
+                refused.append(Refused(action.manifest, str(refusal)))
+        return refused
 
     def _perform(self, key: Key, action: Action) -> None:
         what = f"{action.manifest['kind']} {name_of(action.manifest)}"

@@ -1,5 +1,6 @@
 """`splitserve render`: the objects that the operator would create, without what only a cluster can fill in."""
 
+import re
 from datetime import UTC, datetime
 
 import yaml
@@ -17,6 +18,13 @@ _PLACEHOLDER = "generated"  # too short for a worker to accept as a secret
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
+
+
+# kubectl reads hashes such as 08123456 and 123456e7 as numbers. PyYAML does not, and would leave them unquoted.
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
+)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yYnN]$"), list("yYnN"))
 
 
 def render(resources: list[Manifest], settings: Settings) -> str:

@@ -56,6 +56,10 @@ def pod_template(service: Service, workload: Workload, overrides: PodOverrides) 
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": selector_for(service.name, workload.role)},
     }
+    writable = {mount.name for mount in mounts if not mount.read_only}
+    # A new disk belongs to root. Only when needed, since this changes the group of the files on every writable claim.
+    disk_owner = {"fsGroup": _USER_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+    writes_to_disk = any(volume["name"] in writable and "emptyDir" not in volume for volume in overrides.volumes)
     spec = {
         "containers": [_container(service, workload, mounts, overrides)],
         "volumes": _merge("name", [{"name": mount.name, **mount.source} for mount in mounts], overrides.volumes),
@@ -69,6 +73,7 @@ def pod_template(service: Service, workload: Workload, overrides: PodOverrides) 
             "runAsUser": _USER_ID,
             "runAsGroup": _USER_ID,
             "seccompProfile": {"type": "RuntimeDefault"},
+            **(disk_owner if writes_to_disk else {}),
         },
         "enableServiceLinks": False,
         # As process 1, Python would ignore a SIGTERM that came before it had set a handler.
@@ -104,7 +109,9 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
         "volumeMounts": _merge("mountPath", own_mounts, overrides.volume_mounts),
         "startupProbe": _probe("/health", period_s=2, patience_s=_LONGEST_START_S),
         "readinessProbe": _probe("/ready", period_s=2, patience_s=6),
-        "livenessProbe": _probe("/health", period_s=10, patience_s=60),
+        # A stuck worker finishes no request, so waiting out its drain would only keep it down for longer.
+        "livenessProbe": _probe("/health", period_s=10, patience_s=60)
+        | {"terminationGracePeriodSeconds": _EXIT_MARGIN_S},
         # The last line that a failed process logged is how its cause reaches the service's status.
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {

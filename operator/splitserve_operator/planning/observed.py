@@ -8,11 +8,19 @@ from splitserve_operator.manifests import Manifest, is_owned_by, name_of
 
 
 @dataclass(frozen=True)
+class Refused:
+    """An object that the API server would not take, and why."""
+
+    manifest: Manifest
+    message: str
+
+
+@dataclass(frozen=True)
 class Observed:
-    objects: Sequence[Manifest]  # those with the service's label, and the warning Events of pods that are pending
+    objects: Sequence[Manifest]  # those with the service's label, and the Events that explain a pending pod
     now: datetime
     entropy: bytes = field(repr=False)  # for a new Secret
-    refusal: str | None = None  # why the API server turned down an action of this same plan
+    refused: Sequence[Refused] = ()  # a moment ago, of this same plan's actions
 
     def of_kind(self, kind: str) -> list[Manifest]:
         return [manifest for manifest in self.objects if manifest["kind"] == kind]

@@ -48,8 +48,8 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
         actions = _spec_actions(service, observed, rollouts, secret_uid)
         if any(not (isinstance(action, Apply) and action.cause == "drifted") for action in actions):
             spec_problem = Problem("Applying", "applying the spec")
-    if observed.refusal:
-        spec_problem = Problem("Refused", observed.refusal, patience_s=0)
+    if observed.refused:
+        spec_problem = Problem("Refused", observed.refused[0].message, patience_s=0)
 
     if secret:
         # A role whose PodSet or revision changes in this step moves its pods in the next.

@@ -9,6 +9,7 @@ from splitserve_operator.manifests import Manifest, condition_of, dig, name_of
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _PATIENCE_S = 30.0
+EVENT_REASONS = ("FailedMount", "Pulling")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:
 def _mount_failure(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
     """A missing Secret or host path shows only in Events: the pod's own status says ContainerCreating."""
     own = [event for event in events if dig(event, "involvedObject", "uid") == pod["metadata"]["uid"]]
-    if not own:
+    # The Event outlives the failure, and a large image takes minutes. The kubelet pulls only once all is mounted.
+    if not own or any(event["reason"] == "Pulling" for event in own):
         return None
     latest = max(own, key=lambda event: dig(event, "lastTimestamp", default=""))
     return Problem("MountFailed", f"pod {name_of(pod)} cannot mount a volume: {latest['message']}", _PATIENCE_S)

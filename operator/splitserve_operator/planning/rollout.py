@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from splitserve.protocol.service import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
-from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, seconds_since, timestamp
+from splitserve_operator.manifests import Manifest, dig, is_owned_by, is_terminating, label_of, seconds_since, timestamp
 from splitserve_operator.objects.secret import SECRET_UID_ANNOTATION
 from splitserve_operator.objects.service import selector_for
 from splitserve_operator.objects.workers import INCARNATION_LABEL, worker_pod
@@ -121,11 +121,9 @@ class Rollout:
         )
 
     def _is_usable(self, worker: Worker) -> bool:
-        metadata = worker.pod["metadata"]
-        if dig(metadata, "annotations", SECRET_UID_ANNOTATION) != self._secret_uid:
+        if dig(worker.pod, "metadata", "annotations", SECRET_UID_ANNOTATION) != self._secret_uid:
             return False
-        age_s = seconds_since(metadata["creationTimestamp"], self._observed.now)
-        if worker.is_dead and age_s >= REPLACEMENT_BACKOFF_S:
+        if worker.is_dead and worker.age_s(self._observed.now) >= REPLACEMENT_BACKOFF_S:
             return False
         # A pod of any other revision is an attempt that a later edit overtook.
         return worker.is_ready or worker.revision in (self.target, self._stored_status.proven_revision)
@@ -140,12 +138,16 @@ class Rollout:
         target = self.revisions.get(self.target)
         if target is None:
             return
-        is_broken = any(worker.is_failing for worker in self.new_workers)
+        failing = [worker for worker in self.new_workers if worker.is_failing(self._observed.now)]
+        is_refused = any(
+            is_owned_by(each.manifest, self.pod_set) and label_of(each.manifest, REVISION_LABEL) == self.target
+            for each in self._observed.refused
+        )
         fallback = self.revisions.get(self.proven_revision or "")
-        if is_broken and fallback and fallback is not target:
+        if (failing or is_refused) and fallback and fallback is not target:
             # The rollout stands still, and the revision that worked covers the slots that have nothing better.
             for slot in self.slots:
-                if not slot.old and (not slot.new or slot.new.is_failing):
+                if not slot.old and (not slot.new or slot.new in failing):
                     yield slot.index, fallback
             return
         may_surge = not any(slot.new and slot.old for slot in self.slots)

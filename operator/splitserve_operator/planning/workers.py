@@ -43,9 +43,16 @@ class Worker:
     def is_scheduled(self) -> bool:
         return condition_of(self.pod, "PodScheduled").get("status") == "True"
 
-    @property
-    def is_failing(self) -> bool:
-        return self.problem is not None and self.problem.patience_s == 0
+    def age_s(self, now: datetime) -> float:
+        return seconds_since(self.pod["metadata"]["creationTimestamp"], now)
+
+    def is_failing(self, now: datetime) -> bool:
+        """Not a pod that waits for a place, since another pod made in its stead could take that very place."""
+        return (
+            self.problem is not None
+            and self.problem.reason != "Unschedulable"
+            and self.age_s(now) >= self.problem.patience_s
+        )
 
     def unschedulable_s(self, now: datetime) -> float:
         scheduling = condition_of(self.pod, "PodScheduled")

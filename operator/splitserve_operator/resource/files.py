@@ -11,8 +11,14 @@ import yaml
 from splitserve.errors import StartupError
 from splitserve_operator.manifests import GROUP, Manifest
 from splitserve_operator.resource.errors import FieldPath, InvalidResource
-from splitserve_operator.resource.validation import checked_spec
+from splitserve_operator.resource.validation import checked_spec, refuse_unknown_fields
 from splitserve_operator.settings import Settings
+
+_METADATA_FIELDS = (
+    *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName", "uid", "selfLink"),
+    *("resourceVersion", "generation", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+    "managedFields",
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,8 +33,16 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
+    def construct_text(self, node: Any) -> str:
+        try:
+            # JSON escapes an emoji as two halves, which PyYAML leaves apart.
+            return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise yaml.MarkedYAMLError(problem="an escape is half a character", problem_mark=node.start_mark) from None
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+for _tag in ("str", "timestamp", "value"):  # the last is a lone `=`
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_text)
 
 
 def read_services(file: str, settings: Settings) -> list[Manifest]:
@@ -107,6 +121,8 @@ def _is_service(document: Any) -> bool:
 def _check(document: Manifest, node: yaml.Node, source: str, settings: Settings) -> None:
     try:
         checked_spec(document, settings)
+        # Only here: in a cluster the API server does this, and a later one may know more fields.
+        refuse_unknown_fields(document["metadata"], _METADATA_FIELDS, ("metadata",))
     except InvalidResource as error:
         raise StartupError(f"{source}:{_locate(node, error.path)[1]}: {error}") from None
 

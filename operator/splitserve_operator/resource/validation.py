@@ -3,6 +3,7 @@
 import difflib
 import re
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +15,8 @@ from splitserve_operator.resource.spec import NAME_ADVICE, NAME_PATTERN, PodOver
 from splitserve_operator.settings import Settings
 
 _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+_QUANTITY_PATTERN = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
+_ENV_FIELDS = ("name", "value", "valueFrom")
 # Those that the `restricted` Pod Security level admits.
 _SAFE_VOLUME_TYPES = (
     "configMap",
@@ -44,6 +47,17 @@ def checked_spec(resource: Manifest, settings: Settings) -> ServiceSpec:
     return spec
 
 
+def refuse_unknown_fields(fields: Manifest, known: Sequence[str], path: FieldPath) -> None:
+    for field in fields:
+        if field not in known:
+            raise InvalidResource((*path, field), _unknown_field(field, known))
+
+
+def _unknown_field(field: str, known: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(field, known, n=1)
+    return f"unknown field; did you mean {nearest[0]!r}?" if nearest else f"unknown field; expected {', '.join(known)}"
+
+
 def _check_envelope(resource: Manifest) -> None:
     for field, expected in (("apiVersion", API_VERSION), ("kind", "InferenceService")):
         if resource.get(field) != expected:
@@ -61,7 +75,13 @@ def _check_pod(pod: PodOverrides, path: FieldPath, settings: Settings) -> None:
         for index, entry in enumerate(pod.to_json().get(field, [])):
             if not isinstance(entry.get(key), str):
                 raise InvalidResource((*path, field, index, key), "is required, and must be a string")
+    for section, quantities in pod.resources.to_json().items():
+        for name, quantity in quantities.items():
+            if not re.fullmatch(_QUANTITY_PATTERN, str(quantity).strip()):
+                problem = f"{quantity!r} is not a quantity like 2, 500m or 4Gi"
+                raise InvalidResource((*path, "resources", section, name), problem)
     for index, variable in enumerate(pod.env):
+        refuse_unknown_fields(variable, _ENV_FIELDS, (*path, "env", index))
         if not isinstance(variable.get("value", ""), str):
             raise InvalidResource((*path, "env", index, "value"), "must be a string; put it in quotes")
     for index, volume in enumerate(pod.volumes):
@@ -88,9 +108,7 @@ def _explain(error: ValidationError) -> InvalidResource:
     location = first["loc"]
     match first["type"]:
         case "extra_forbidden":
-            known = _fields_at(location[:-1])
-            nearest = difflib.get_close_matches(str(location[-1]), known, n=1)
-            problem = f"unknown field; did you mean {nearest[0]!r}?" if nearest else f"unknown field; expected {known}"
+            problem = _unknown_field(str(location[-1]), _fields_at(location[:-1]))
         case "missing":
             problem = "is required"
         case "value_error":
