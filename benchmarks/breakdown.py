@@ -38,7 +38,7 @@ class LocalTarget:
     def __init__(self, options: ServeOptions) -> None:
         started = start_runner(options.model, options.runner, options.scheduler)
         self._runner = started.runner
-        self._scheduler = Scheduler(started.runner.capacity, started.model.vocab_size, options.scheduler, self)  # type: ignore[arg-type]
+        self._scheduler = Scheduler(started.runner.capacity, started.model, options.scheduler, self, self)  # type: ignore[arg-type]
 
     def look_up(self, request: object) -> None:
         """No request has a transfer."""

@@ -25,7 +25,6 @@ from splitserve.runner.graphs import capturing
 from splitserve.runner.kv_pool import KvPool
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.rows import DeviceRows
-from splitserve.runner.staging import upload
 from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan
 from splitserve_kernels.decode_attention import DecodeAttention, DecodeTiles
 from splitserve_kernels.linear import linear_with_tiles
@@ -108,8 +107,7 @@ def _set_up(name: str, spans: tuple[tuple[int, int], ...], sampling: Sampling) -
         max_lengths=lengths,
     )
     rows.update(plan.setups, plan.grants)
-    layout = StepLayout.of(plan)
-    return layout.size.entries(upload(layout.words(layout.size), DEVICE), layout.fresh_prompts())
+    return StepLayout.of(plan).upload(DEVICE)
 
 
 def run_step(trial: Trial) -> bool:

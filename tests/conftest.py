@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run several processes on few cores, where idle OpenMP threads spin and slow everything down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

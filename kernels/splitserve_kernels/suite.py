@@ -9,6 +9,7 @@ from torch import Tensor
 from splitserve_kernels import (
     decode_attention_twin,
     linear_twin,
+    mask_twin,
     prefill_attention_twin,
     rope_twin,
     rows_twin,
@@ -32,6 +33,7 @@ class Kernels:
     rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
+    mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Batch, Rows], Tensor]
     advance_rows: Callable[[Batch, Tensor, Rows], None]
     graphs_decode: bool = False  # whether a step of one-token entries never waits for the device
@@ -47,6 +49,7 @@ def torch_suite() -> Kernels:
         rotate_and_store=rope_twin.rotate_and_store,
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
+        mask_logits=mask_twin.mask_logits,
         sample=sampling_twin.sample,
         advance_rows=rows_twin.advance_rows,
     )
@@ -54,7 +57,16 @@ def torch_suite() -> Kernels:
 
 def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:
     """The backends are `triton` or `torch_native`, and for prefill also `cudnn`."""
-    from splitserve_kernels import cudnn_attention, decode_attention, linear, prefill_attention, rope, rows, sampling
+    from splitserve_kernels import (
+        cudnn_attention,
+        decode_attention,
+        linear,
+        mask,
+        prefill_attention,
+        rope,
+        rows,
+        sampling,
+    )
     from splitserve_kernels.linear_tiles import token_count_limits
 
     prefills: dict[str, Callable[[GroupBatch], PlannedPrefill]] = {
@@ -73,6 +85,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         rotate_and_store=rope.rotate_and_store,
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],
+        mask_logits=mask.mask_logits,
         sample=sampling.sample,
         advance_rows=rows.advance_rows,
         graphs_decode=decode_backend != "torch_native",

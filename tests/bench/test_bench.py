@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from servers import Server
 
+from servers import Server
 from splitserve.bench import workloads
 from splitserve.bench.command import main
 from splitserve.bench.workloads import WORKLOADS, WrongLengthError, measure

@@ -1,12 +1,13 @@
 """Inputs here are seeded: on a near tie, two right implementations may round their way to different tokens."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from kernel_cases import DEVICE, Step, integers, randn
 from splitserve.protocol.messages import Sampling
-from splitserve_kernels import cutoff, cutoff_twin, sampling, sampling_twin
+from splitserve_kernels import cutoff, cutoff_twin, mask, mask_twin, sampling, sampling_twin
 
 SETTINGS = [
     {"temperature": 1.0},
@@ -78,3 +79,14 @@ def test_a_seed_keeps_its_tokens_from_release_to_release():
     step = step_with([Sampling(temperature=1.0, seed=7, sample_index=index) for index in range(4)])
     sampled = sampling.sample(torch.zeros(4, 1000, device=DEVICE), step.batch, step.rows)
     assert sampled.tolist() == [416, 286, 917, 736]
+
+
+@pytest.mark.parametrize("kernel", [mask, mask_twin])
+def test_a_mask_rules_out_the_ids_whose_bits_are_clear(kernel):
+    allowed = torch.rand(2, 5001) < 0.5
+    packed = np.packbits(np.pad(allowed.numpy(), ((0, 0), (0, 23))), axis=1, bitorder="little").view("<i4")
+    logits = torch.randn(3, 5001, device=DEVICE)
+    expected = logits.cpu().clone()
+    expected[[2, 0]] = expected[[2, 0]].masked_fill(~allowed, -torch.inf)
+    kernel.mask_logits(logits, torch.tensor([2, 0], dtype=torch.int32, device=DEVICE), torch.tensor(packed).to(DEVICE))
+    assert torch.equal(logits.cpu(), expected)

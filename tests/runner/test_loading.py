@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import reference_model, write_tiny_model
 
 from splitserve.errors import StartupError
 from splitserve.loading import fingerprint
@@ -15,6 +14,7 @@ from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.weights import checkpoint_views
 from splitserve.options import ModelOptions, ServeOptions, from_mapping
 from splitserve.runner.startup import start_runner
+from tiny_models import reference_model, write_tiny_model
 
 
 @pytest.fixture(autouse=True)

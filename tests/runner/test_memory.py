@@ -1,7 +1,7 @@
 import pytest
 import torch
-from logit_rig import LogitRig
 
+from logit_rig import LogitRig
 from splitserve.runner import memory
 from splitserve.runner.memory import GIB, Memory, container_limits, pool_bytes
 

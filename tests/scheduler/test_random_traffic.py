@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fake_runner import VOCAB_SIZE, reference_output
+from fake_runner import VOCAB_SIZE, reference_output, reference_records
 from scheduler_rig import Rig
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
 
 MAX_PROMPT_TOKENS = 20
 MAX_NEW_TOKENS = 16
@@ -25,6 +25,10 @@ class Arrival:
     num_resumed_tokens: int
     side: str | None
     report_interval: int
+    inspected_from: int | None
+    is_guided: bool
+    cache_salt: str
+    priority: int
 
 
 arrivals = st.builds(
@@ -38,6 +42,10 @@ arrivals = st.builds(
     num_resumed_tokens=st.sampled_from([0, 0, 0, 1, 5]),
     side=st.sampled_from([None, None, "send", "receive"]),
     report_interval=st.sampled_from([1, 1, 3]),
+    inspected_from=st.sampled_from([None, None, None, 1, 6, MAX_PROMPT_TOKENS]),
+    is_guided=st.sampled_from([False, False, True]),
+    cache_salt=st.sampled_from(["", "", "", "salt"]),
+    priority=st.sampled_from([0, 0, 1, -5]),
 )
 mishaps = st.tuples(st.sampled_from(["abort", "break transfer", "run device", "nothing"]), st.integers(0, 7))
 # Each round: what arrives, what goes wrong, and then how many pages each transfer moves and how many turns pass.
@@ -51,7 +59,10 @@ def rigs(draw):
     pool_sizes = st.sampled_from([min_pages, min_pages + 1, min_pages * 3 // 2, min_pages * 4])
     return Rig(
         depth=draw(st.integers(1, 3)),
-        options=SchedulerOptions(disable_radix_cache=draw(st.sampled_from([False, False, False, True]))),
+        options=SchedulerOptions(
+            disable_radix_cache=draw(st.sampled_from([False, False, False, True])),
+            schedule_policy=draw(st.sampled_from(["fcfs", "fcfs", "lpm", "dfs-weight", "lof"])),
+        ),
         num_pages=draw(st.lists(pool_sizes, min_size=1, max_size=2)),
         page_size=page_size,
         num_rows=draw(st.sampled_from([8, 3, 1])),
@@ -69,6 +80,8 @@ def arrive(rig, arrival):
     stop_token_ids = list(range(0, VOCAB_SIZE, arrival.stop_modulus)) if arrival.stop_modulus else []
     expected = reference_output(prompt_ids, arrival.max_new_tokens, sampling, stop_token_ids)
     output_ids = expected[:-1][: arrival.num_resumed_tokens]
+    inspects_prompt = arrival.side != "receive" and (arrival.inspected_from or 0) < len(prompt_ids)
+    inspection = Inspection(prompt_position=arrival.inspected_from if inspects_prompt else None)
     rig.submit(
         prompt_ids,
         arrival.max_new_tokens,
@@ -77,6 +90,10 @@ def arrive(rig, arrival):
         output_ids=output_ids,
         side=arrival.side,
         report_interval=arrival.report_interval,
+        inspection=inspection if arrival.inspected_from else None,
+        shaping=Shaping(grammar=Grammar(kind="regex", source="")) if arrival.is_guided else None,
+        cache_salt=arrival.cache_salt,
+        priority=arrival.priority,
     )
     return [] if arrival.side == "send" else expected[len(output_ids) :]
 
@@ -101,6 +118,14 @@ def expected_reason(submit, token_ids):
     return "length" if len(submit.request.output_ids + token_ids) == submit.request.max_new_tokens else "stop"
 
 
+def assert_has_each_record_once(answer):
+    request = answer.submit.request
+    known_ids = request.prompt_ids + request.output_ids
+    assert answer.records == reference_records(known_ids + answer.token_ids, len(known_ids))
+    first_position = request.inspection.prompt_position or len(request.prompt_ids)
+    assert answer.prompt_records == reference_records(request.prompt_ids, first_position)
+
+
 @settings(max_examples=600, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(rig=rigs(), script=st.lists(rounds, min_size=4, max_size=14))
 def test_every_request_ends_as_it_would_alone_and_no_page_is_lost(rig, script):
@@ -123,5 +148,7 @@ def test_every_request_ends_as_it_would_alone_and_no_page_is_lost(rig, script):
             assert answer.finish.reason == expected_reason(answer.submit, token_ids)
             assert answer.token_ids == token_ids
             assert answer.cached_tokens.device + answer.cached_tokens.peer <= len(answer.submit.request.prompt_ids)
+            if answer.submit.request.inspection:
+                assert_has_each_record_once(answer)
     assert rig.scheduler.cache.num_available_pages == rig.scheduler.cache.num_pages
     assert (len(rig.scheduler.waiting), rig.scheduler.waiting.num_tokens) == (0, 0)

@@ -5,6 +5,7 @@ import pytest
 
 from fake_runner import VOCAB_SIZE, reference_output
 from scheduler_rig import FRONTEND, Rig
+from splitserve.cache.kv import CacheKey
 from splitserve.cache.pool import PoolCorruptedError
 from splitserve.options import SchedulerOptions
 from splitserve.protocol.messages import CachedTokens, Sampling
@@ -209,6 +210,6 @@ def test_a_full_queue_answers_503_until_it_has_room():
 def test_the_idle_check_finds_a_leak(leaks):
     rig = Rig()
     answer_alone(rig, prompt(9), 1)
-    rig.scheduler.cache.allocate(array("I", prompt(9, first=1 if leaks == "pages" else 0)), 0)
+    rig.scheduler.cache.allocate(CacheKey(b"", array("I", prompt(9, first=1 if leaks == "pages" else 0)), 8), 0)
     with pytest.raises(PoolCorruptedError, match="leaked" if leaks == "pages" else "pinned"):
         rig.scheduler.check_idle()

@@ -60,6 +60,7 @@ def launch_everything():
     kernels, step = triton_suite(), Step([(5, 1)], samplings=[Sampling()])
     batch = kernels.prepare_batch(step.entries, step.rows)
     kernels.advance_rows(batch, kernels.sample(torch.empty(1, 128256).bfloat16(), batch, step.rows), step.rows)
+    kernels.mask_logits(torch.empty(1, 128256), step.entries.rows, step.entries.rows.new_empty(1, 4008))
     launch_attention(128, torch.bfloat16, normed=False)
     launch_attention(80, torch.float16, normed=True)
     launch_attention(256, torch.bfloat16, normed=True)

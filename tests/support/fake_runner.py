@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from splitserve.cache.groups import CacheGroup, FullAttention
-from splitserve.protocol.messages import ModelInfo, Sampling
+from splitserve.protocol.messages import ModelInfo, PromptRecords, Sampling
 from splitserve.scheduler.step import Capacity, StepResult
 
 VOCAB_SIZE = 50
@@ -44,6 +44,15 @@ def draw(last_slot, sampling):
     return hash((last_slot, sampling.seed)) % VOCAB_SIZE
 
 
+def record_after(slot):
+    """As long as the record of a plain `Inspection`."""
+    return (slot % 2**32).to_bytes(4)
+
+
+def reference_records(token_ids, first_position):
+    return b"".join(map(record_after, reference_slots(token_ids)[first_position - 1 : -1]))
+
+
 def reference_slots(token_ids):
     slots = []
     for token_id in token_ids:
@@ -65,6 +74,7 @@ class Row:
     token_ids: list
     num_computed_tokens: int
     sampling: Sampling
+    extras: object
     page_tables: list
 
 
@@ -100,9 +110,9 @@ class FakeRunner:
     def run_next(self):
         step = self.queued.popleft()
         plan = step.plan
-        for row, token_ids, num_computed_tokens, sampling in plan.setups:
+        for row, token_ids, num_computed_tokens, sampling, extras in plan.setups:
             assert num_computed_tokens < len(token_ids)
-            self._rows[row] = Row(list(token_ids), num_computed_tokens, sampling, [[] for _ in self.pools])
+            self._rows[row] = Row(list(token_ids), num_computed_tokens, sampling, extras, [[] for _ in self.pools])
         for group, row, first_index, page_ids in plan.grants:
             page_table = self._rows[row].page_tables[group]
             assert first_index <= len(page_table)
@@ -110,6 +120,9 @@ class FakeRunner:
         # Backwards, because no entry may count on what an earlier one of the same step writes.
         entries = list(zip(plan.rows, plan.num_new_tokens, plan.max_lengths, strict=True))[::-1]
         step.outcome = StepResult([self._advance(self._rows[row], *sizes) for row, *sizes in entries][::-1])
+        for entry, (row, num_new_tokens) in enumerate(zip(plan.rows, plan.num_new_tokens, strict=True)):
+            if self._rows[row].extras and self._rows[row].extras.inspection:
+                self._inspect(self._rows[row], num_new_tokens, entry, step.outcome)
 
     def read_pages(self, group, page_ids):
         return self.pools[group][list(page_ids)].reshape(-1).view(np.uint8).data
@@ -131,6 +144,17 @@ class FakeRunner:
         index, offset = divmod(position, self.capacity.page_size)
         for pool, table in zip(self.pools, page_tables, strict=True):
             pool[table[index], offset] = value
+
+    def _inspect(self, row, num_new_tokens, entry, outcome):
+        slots = self.read_slots(row.page_tables, row.num_computed_tokens)
+        if outcome.token_ids[entry] != [VOCAB_SIZE]:
+            outcome.records[entry] = record_after(slots[-1])
+        if first := row.extras.inspection.prompt_position:
+            start, end = max(first, len(slots) - num_new_tokens + 1), min(len(slots) + 1, row.extras.num_prompt_tokens)
+            if start < end:
+                outcome.prompt_records[entry] = PromptRecords(
+                    start, b"".join(map(record_after, slots[start - 1 : end - 1]))
+                )
 
     def _advance(self, row, num_new_tokens, max_length):
         slots = self.read_slots(row.page_tables, row.num_computed_tokens)

@@ -4,12 +4,15 @@ import dataclasses
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import transformers
 
+from scheduler_rig import FakeGuides
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ServeOptions, from_mapping
 from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.records import record_type
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.startup import RunnerBuilder
 from splitserve.scheduler.scheduler import Scheduler
@@ -31,13 +34,16 @@ class LogitRig:
         kernels = dataclasses.replace(kernels, sample=self._record_and_sample)
         builder = RunnerBuilder(model, kernels, checkpoint.config.context_length, options.runner, options.scheduler)
         self.runner = builder.build()
-        self.scheduler = Scheduler(self.runner.capacity, self.vocab_size, options.scheduler, NO_TRANSFERS)
+        self.guides = FakeGuides()
+        self._model = SimpleNamespace(vocab_size=self.vocab_size, hidden_size=model.shape.width)
+        self.scheduler = Scheduler(self.runner.capacity, self._model, options.scheduler, NO_TRANSFERS, self.guides)
 
-    def generate(self, prompts, num_tokens, **sampling):
-        """An answer per prompt, with its `token_ids`, `logits`, `num_cached_tokens` and `num_preemptions`."""
-        for index, prompt in enumerate(prompts):
+    def generate(self, prompts, num_tokens, fields=None, **sampling):
+        """An answer per prompt, which `fields` may give more fields of a request. Its `logits` are the shaped ones."""
+        fields = fields or [{}] * len(prompts)
+        for index, (prompt, more) in enumerate(zip(prompts, fields, strict=True)):
             request = GenerationRequest(
-                prompt_ids=prompt, sampling=Sampling(seed=index, **sampling), max_new_tokens=num_tokens
+                prompt_ids=prompt, sampling=Sampling(seed=index, **sampling), max_new_tokens=num_tokens, **more
             )
             self.scheduler.add(b"rig", Submit(rid=str(index), attempt=0, request=request))
         logits = self._run_until_idle()
@@ -45,13 +51,18 @@ class LogitRig:
         answers = []
         for index, prompt in enumerate(prompts):
             own = [output for output in outputs if output.rid == str(index)]
-            assert own[-1].finish.reason == "length", own[-1]
+            assert own[-1].finish.reason == "length" or fields[index], own[-1]
+            token_ids = [token_id for output in own for token_id in output.token_ids]
             answer = SimpleNamespace(
-                token_ids=[token_id for output in own for token_id in output.token_ids],
-                logits=torch.stack([logits[index, len(prompt) + offset] for offset in range(num_tokens)]),
-                num_cached_tokens=own[0].cached_tokens.device,
+                token_ids=token_ids,
+                logits=torch.stack([logits[index, len(prompt) + offset] for offset in range(len(token_ids))]),
+                num_cached_tokens=next(output.cached_tokens for output in own if output.cached_tokens).device,
                 num_preemptions=own[-1].finish.num_preemptions,
+                finish=own[-1].finish,
             )
+            if inspection := fields[index].get("inspection"):
+                parts = [output.prompt_records.data if output.prompt_records else output.records for output in own]
+                answer.records = np.frombuffer(b"".join(parts), record_type(inspection, self._model.hidden_size))
             answers.append(answer)
         return answers
 
@@ -63,6 +74,7 @@ class LogitRig:
     def _run_until_idle(self):
         logits, holders, in_flight = {}, {}, deque()
         while not self.scheduler.is_idle:
+            self.scheduler.on_guides(self.guides.poll())
             if plan := self.scheduler.plan_step():
                 in_flight.append(self.runner.submit(plan))
                 holders |= {setup.row: setup.sampling.seed for setup in plan.setups}

@@ -3,9 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from fake_runner import VOCAB_SIZE, FakeRunner, draw, fake_capacity, reference_slots
+from fake_runner import FakeRunner, draw, fake_capacity, fake_model, record_after, reference_slots
 from splitserve.options import SchedulerOptions
 from splitserve.protocol.messages import GenerationRequest, Handoff, Sampling, Submit
+from splitserve.scheduler.guides import Guide, Prepared
 from splitserve.scheduler.request import Direction, RequestKey
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve.scheduler.transfers import Ended, Ready
@@ -27,12 +28,23 @@ class Answer:
 
     @property
     def cached_tokens(self):
-        return self.outputs[0].cached_tokens
+        return next(output for output in self.outputs if not output.prompt_records).cached_tokens
+
+    @property
+    def records(self):
+        return b"".join(output.records for output in self.outputs)
+
+    @property
+    def prompt_records(self):
+        return b"".join(output.prompt_records.data for output in self.outputs if output.prompt_records)
 
     def hear(self, output):
         assert self.finish is None
         assert output.position == len(self.submit.request.output_ids) + len(self.token_ids)
-        assert output.cached_tokens is None or not self.outputs
+        assert not (output.cached_tokens or output.prompt_records) or all(each.prompt_records for each in self.outputs)
+        if output.prompt_records:
+            position = self.submit.request.inspection.prompt_position + len(self.prompt_records) // 4
+            assert output.prompt_records.position == position
         self.outputs.append(output)
         self.token_ids += output.token_ids
 
@@ -82,6 +94,7 @@ class FakeTransfers:
         transfer = self.open[request]
         has_moved = transfer.lease is not None and self._move_page(request, transfer)
         slots, is_load = reference_slots(transfer.token_ids), request.handoff.side == "receive"
+        record = record_after(slots[-1]) if request.record_bytes else b""
         if transfer.error is not None:
             self._end(request, transfer.error, transfer.num_moved_tokens if is_load else 0)
         elif not transfer.is_ready:
@@ -90,9 +103,9 @@ class FakeTransfers:
         elif has_moved or transfer.num_moved_tokens < len(slots):
             return has_moved
         elif is_load:
-            self._end(request, None, len(slots), draw(slots[-1], request.sampling))
+            self._end(request, None, len(slots), draw(slots[-1], request.sampling), record)
         else:
-            assert transfer.lease.next_token_id == draw(slots[-1], request.sampling)
+            assert (transfer.lease.next_token_id, transfer.lease.record) == (draw(slots[-1], request.sampling), record)
             self._end(request, None)
         return True
 
@@ -113,11 +126,31 @@ class FakeTransfers:
         self._events.append(Ended(request, "peer", *outcome))
 
 
+class FakeGuides:
+    """Answers at the next turn, with what `outcomes` has for the grammar's source, or else with an empty guide."""
+
+    def __init__(self):
+        self.outcomes = {}
+        self.open = []
+
+    def prepare(self, request):
+        self.open.append(request)
+
+    def cancel(self, request):
+        self.open = [other for other in self.open if other is not request]
+
+    def poll(self):
+        requests, self.open = self.open, []
+        return [Prepared(request, self.outcomes.get(request.shaping.grammar.source, Guide())) for request in requests]
+
+
 class Rig:
     def __init__(self, *, depth=2, options=None, **capacity):
         self.runner = FakeRunner(fake_capacity(**capacity))
         self.transfers = FakeTransfers(self.runner)
-        self.scheduler = Scheduler(self.runner.capacity, VOCAB_SIZE, options or SchedulerOptions(), self.transfers)
+        self.guides = FakeGuides()
+        options = options or SchedulerOptions()
+        self.scheduler = Scheduler(self.runner.capacity, fake_model(), options, self.transfers, self.guides)
         self.answers = {}
         self.plans = []
         self._depth = depth
@@ -140,6 +173,7 @@ class Rig:
 
     def turn(self):
         """As the engine's loop does it. Returns whether there was a step to wait for."""
+        self.scheduler.on_guides(self.guides.poll())
         self.scheduler.on_transfers(self.transfers.poll())
         if plan := self.scheduler.plan_step():
             self.plans.append(plan)

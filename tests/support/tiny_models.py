@@ -75,13 +75,11 @@ def reference_model(model_path):
 
 def reference_greedy(model_path, prompt_ids, num_tokens):
     """transformers' greedy continuation in float32, with EOS ignored."""
-    model, cache, next_ids, output_ids = reference_model(str(model_path)), None, list(prompt_ids), []
-    with torch.inference_mode():
-        for _ in range(num_tokens):
-            step = model(torch.tensor([next_ids]), past_key_values=cache, use_cache=True)
-            cache, next_ids = step.past_key_values, [int(step.logits[0, -1].argmax())]
-            output_ids += next_ids
-    return output_ids
+    prompt = torch.tensor([list(prompt_ids)])
+    token_ids = reference_model(str(model_path)).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=num_tokens, do_sample=False, eos_token_id=None
+    )
+    return token_ids[0, len(prompt_ids) :].tolist()
 
 
 def distinct_ids(length, start=0):

@@ -3,13 +3,21 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from splitserve.cache.groups import CacheGroup
 from splitserve.cache.pool import PageIds, PagePool
 from splitserve.cache.radix import Node, RadixTree
 
 TokenIds: TypeAlias = "array[int]"  # of type "I"; their bytes are the keys of the radix tree
+
+
+class CacheKey(NamedTuple):
+    """What a request looks for in the cache."""
+
+    namespace: bytes  # a digest of all else that its KV depends on, or that keeps it apart
+    token_ids: TokenIds
+    max_cached_tokens: int  # the others are computed in any case, for their logits
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +41,7 @@ class KvCache:
         self._smallest_pool = min(self._pools, key=lambda pool: pool.num_free)
         self.num_pages = self._smallest_pool.num_free
         self._tree = RadixTree(self._pools, page_size * array("I").itemsize)
-        self._reuse_prefixes = reuse_prefixes
+        self.reuses_prefixes = reuse_prefixes
 
     @property
     def num_evictable_pages(self) -> int:
@@ -46,16 +54,19 @@ class KvCache:
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
-    def count_cached_tokens(self, token_ids: TokenIds) -> int:
-        """How many of these tokens `allocate` would find."""
-        prefix = self._pin_prefix(token_ids)
+    def find_prefix(self, key: CacheKey) -> Node:
+        """Where the pages end that `allocate` would find."""
+        prefix = self._pin_prefix(key)
         self._tree.unpin(prefix)
-        return prefix.depth * self.page_size
+        return prefix
 
-    def allocate(self, token_ids: TokenIds, num_spare_pages: int) -> Allocation | None:
+    def count_cached_tokens(self, key: CacheKey) -> int:
+        return self.find_prefix(key).depth * self.page_size
+
+    def allocate(self, key: CacheKey, num_spare_pages: int) -> Allocation | None:
         """Pages for all these tokens, cached ones first, or None if that would not leave the spare ones."""
-        prefix = self._pin_prefix(token_ids)
-        num_new_pages = self.pages_for(len(token_ids)) - prefix.depth
+        prefix = self._pin_prefix(key)
+        num_new_pages = self.pages_for(len(key.token_ids)) - prefix.depth
         if num_new_pages + num_spare_pages > self.num_available_pages:
             self._tree.unpin(prefix)
             return None
@@ -79,7 +90,7 @@ class KvCache:
     def publish(self, allocation: Allocation, token_ids: TokenIds, num_tokens: int) -> None:
         """Let others hit the full pages of the first `num_tokens`. Where the tree has a twin already, it keeps that."""
         end = num_tokens // self.page_size
-        if not self._reuse_prefixes or end <= allocation.prefix.depth:
+        if not self.reuses_prefixes or end <= allocation.prefix.depth:
             return
         prefix = self._tree.descend(allocation.prefix, self._key(token_ids, allocation.prefix.depth, end))
         if prefix.depth < end:
@@ -98,9 +109,9 @@ class KvCache:
     def check_idle(self) -> None:
         self._tree.check_idle()
 
-    def _pin_prefix(self, token_ids: TokenIds) -> Node:
-        # The last token is always computed, because the next one is sampled from its logits.
-        return self._tree.descend(self._tree.root, self._key(token_ids, 0, (len(token_ids) - 1) // self.page_size))
+    def _pin_prefix(self, key: CacheKey) -> Node:
+        root = self._tree.root_of(key.namespace)
+        return self._tree.descend(root, self._key(key.token_ids, 0, key.max_cached_tokens // self.page_size))
 
     def _key(self, token_ids: TokenIds, first_page: int, end_page: int) -> bytes:
         return token_ids[first_page * self.page_size : end_page * self.page_size].tobytes()

@@ -1,7 +1,6 @@
 """Which pages spell which prefixes, and which of them were used least recently.
 
-A key is opaque bytes, the same number for each page. Every walk starts from a node that the caller names, so KV that
-depends on more than its tokens needs only a root of its own.
+A key is opaque bytes, the same number for each page. KV that depends on more than its tokens has a root of its own.
 """
 
 from array import array
@@ -9,11 +8,12 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from splitserve.cache.pool import PageIds, PagePool, PoolCorruptedError
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     """A run of pages that no cached prefix branches off."""
 
@@ -33,12 +33,17 @@ class RadixTree:
     """Holds one reference to each of its pages. A pinned node, and so the path to it, is never evicted."""
 
     def __init__(self, pools: Sequence[PagePool], key_bytes_per_page: int) -> None:
-        self.root = Node(None, b"", [array("I") for _ in pools], depth=0)
+        self._roots: WeakValueDictionary[bytes, Node] = WeakValueDictionary()  # each lives as long as it is used
         self.num_evictable_pages = 0
         self._pools = pools
         self._key_bytes = key_bytes_per_page
         # Least recently used first. Pins are dropped from the leaf upwards, so the first is always a leaf.
         self._unpinned: OrderedDict[Node, None] = OrderedDict()
+
+    def root_of(self, namespace: bytes) -> Node:
+        if (root := self._roots.get(namespace)) is None:
+            root = self._roots[namespace] = Node(None, b"", [array("I") for _ in self._pools], depth=0)
+        return root
 
     def descend(self, node: Node, key: bytes) -> Node:
         """Move a pin from `node` down along `key`, as far as the tree goes. The root needs no pin."""
@@ -62,7 +67,7 @@ class RadixTree:
         return child
 
     def unpin(self, node: Node) -> None:
-        for ancestor in _path_up(node):
+        for ancestor in path_up(node):
             ancestor.num_pins -= 1
             if not ancestor.num_pins:
                 self._unpinned[ancestor] = None
@@ -70,7 +75,7 @@ class RadixTree:
 
     def page_ids_to(self, node: Node) -> list[PageIds]:
         """Per group, the pages of the prefix that ends with `node`."""
-        return self._join(list(_path_up(node))[::-1])
+        return self._join(list(path_up(node))[::-1])
 
     def evict(self, num_pages: int) -> None:
         """Free that many evictable pages, from the ends of the least recently used prefixes."""
@@ -83,7 +88,7 @@ class RadixTree:
 
     def check_idle(self) -> None:
         """Raise unless nothing is pinned, and each page of the pools is either free or held by this tree alone."""
-        nodes = list(self.root.children.values())
+        nodes = [child for root in self._roots.values() for child in root.children.values()]
         for node in nodes:
             if node.num_pins or node not in self._unpinned:
                 raise PoolCorruptedError(f"a prefix of {node.depth} pages is pinned, but no request holds it")
@@ -126,7 +131,7 @@ class RadixTree:
             del leaf.parent.children[leaf.key[: self._key_bytes]], self._unpinned[leaf]
 
 
-def _path_up(node: Node) -> Iterator[Node]:
+def path_up(node: Node) -> Iterator[Node]:
     while node.parent is not None:
         yield node
         node = node.parent

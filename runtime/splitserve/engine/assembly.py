@@ -12,6 +12,7 @@ from splitserve.engine.listeners import open_bootstrap_listener, peer_address
 from splitserve.engine.loop import EngineLoop
 from splitserve.engine.monitor import Monitor
 from splitserve.engine.router_socket import RouterSocket
+from splitserve.guidance.preparer import Preparer
 from splitserve.options import ServeOptions
 from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendBundle
 from splitserve.protocol.secret import ClusterSecret
@@ -51,7 +52,8 @@ def connect_parts(
     copier = PageCopier(started.page_memory, capacity.groups, capacity.page_size)
     local_end = LocalEnd(started.model, copier, secret, options.handoff.disaggregation_timeout)
     transfers = PeerTransfers(local_end, bootstrap_listener, inbox.wake)
-    scheduler = Scheduler(capacity, started.model.vocab_size, options.scheduler, transfers)
+    guides = Preparer(inbox.wake)
+    scheduler = Scheduler(capacity, started.model, options.scheduler, transfers, guides)
     info = EngineInfo(
         protocol_version=PROTOCOL_VERSION,
         engine_id=uuid.uuid4().hex,
@@ -66,4 +68,4 @@ def connect_parts(
     link = Link(router, inbox, info, bundle, monitor.status)
     link.start()
     depth = 1 if options.scheduler.disable_overlap_schedule else 2
-    return EngineLoop(inbox, link, scheduler, started.runner, transfers, monitor, depth)
+    return EngineLoop(inbox, link, scheduler, started.runner, transfers, guides, monitor, depth)

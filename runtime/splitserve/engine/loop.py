@@ -8,6 +8,7 @@ from splitserve.engine.inbox import Command, Inbox, Lapsed
 from splitserve.engine.link import Link
 from splitserve.engine.monitor import Monitor
 from splitserve.protocol.messages import Abort, CallResult, CancelHandoff, FlushCache, Submit, SubmitBatch
+from splitserve.scheduler.guides import Guides
 from splitserve.scheduler.request import RequestKey
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve.scheduler.step import PendingStep, Runner
@@ -21,6 +22,7 @@ class EngineLoop:
     scheduler: Scheduler
     runner: Runner
     transfers: Transfers
+    guides: Guides
     monitor: Monitor
     depth: int
     in_flight: deque[PendingStep] = field(default_factory=deque)
@@ -35,6 +37,7 @@ class EngineLoop:
         """False when nothing more can happen until a message or a transfer event comes."""
         for frontend, command in self.inbox.drain():
             self._handle(frontend, command)
+        self.scheduler.on_guides(self.guides.poll())
         self.scheduler.on_transfers(self.transfers.poll())
         self.link.send_outputs(self.scheduler.take_outputs())
         if plan := self.scheduler.plan_step():

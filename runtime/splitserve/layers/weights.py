@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from splitserve.layers.context import StepContext
+from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
 
 
@@ -23,12 +24,15 @@ class Embedding(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """Has no `forward`: a norm always runs inside the kernel of the layer that follows it."""
+    """Within a model, a norm runs inside the kernel of the layer that follows it, and not by `forward`."""
 
     def __init__(self, width: int, eps: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = _uninitialised(width, dtype=dtype)
         self.operand = Norm(self.weight, eps)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return rms_norm(inputs, self.operand)
 
 
 class Linear(nn.Module):

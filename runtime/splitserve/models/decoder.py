@@ -83,14 +83,13 @@ class Decoder(nn.Module):
         if shape.tied_head:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, token_ids: Tensor, context: StepContext) -> Tensor:
-        """From [token] to the hidden state of each entry's last token, [entry, channel].
+    def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
+        """From embeddings, [token, channel], which it overwrites, to hidden states before the final norm.
 
-        Of the other tokens, the last layer needs only keys and values.
+        With `last_tokens_only` those are [entry, channel]. Of the other tokens, the last layer then needs only KV.
         """
-        hidden = self.embed_tokens(token_ids)
         for index, layer in enumerate(self.layers, start=1):
-            hidden = layer(hidden, context, index == self.shape.num_layers)
+            hidden = layer(hidden, context, last_tokens_only and index == self.shape.num_layers)
         return hidden
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:

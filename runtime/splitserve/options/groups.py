@@ -14,6 +14,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 AttentionBackend = Literal["triton", "cudnn", "torch_native"]
+SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random"]
 Role = Literal["unified", "prefill", "decode"]
 
 
@@ -42,7 +43,8 @@ class RunnerOptions:
     max_total_tokens: Count | None = option(None, "A cap on the tokens in the KV pool.")
     page_size: Count = option(16, "Tokens in a KV page, a power of two. Prefix hits come in whole pages.")
     attention_backend: AttentionBackend | None = option(
-        None, "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton."
+        None,
+        "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton.",
     )
     prefill_attention_backend: AttentionBackend | None = option(None, "The same, for prefill alone.")
     decode_attention_backend: Literal["triton", "torch_native"] | None = option(None, "The same, for decode alone.")
@@ -61,6 +63,11 @@ class SchedulerOptions:
     max_queued_requests: Count = option(262144, "The most requests that wait in an engine. Further ones get a 503.")
     chunked_prefill_size: int = option(
         8192, "The token budget of one step; longer prompts take several. -1 raises it to the context length."
+    )
+    schedule_policy: SchedulePolicy = option(
+        "fcfs",
+        "Who is admitted first among equal priorities: the oldest (`fcfs`), the longest cached prefix (`lpm`), the "
+        "prefix that most share (`dfs-weight`), the longest answer (`lof`), or any (`random`).",
     )
     disable_radix_cache: bool = option(False, "Do not reuse the KV of earlier requests' prefixes.")
     disable_overlap_schedule: bool = option(False, "Wait for each step before planning the next.")

@@ -4,7 +4,7 @@ Workers outlive upgrades of their routers, so this protocol only grows. A new fi
 message gets a new tag, and each side skips messages that it cannot decode. `PROTOCOL_VERSION` rises with each addition.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -35,6 +35,41 @@ class Sampling(Value, frozen=True, kw_only=True):
     sample_index: int = 0
 
 
+class Grammar(Value, frozen=True, kw_only=True):
+    """What an answer must match. Once it is complete only the model's end tokens are allowed, so they must stop it."""
+
+    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
+    source: str
+    after_token_id: int | None = None  # the answer is free until it has this token, which ends its reasoning
+
+
+class NamedProcessor(Value, frozen=True, kw_only=True):
+    name: str
+    params: dict[str, Any] = {}
+
+
+class Shaping(Value, frozen=True, kw_only=True):
+    """What changes the logits before the draw, in the order of these fields."""
+
+    repetition_penalty: float = 1.0  # for the tokens of the prompt and the answer
+    frequency_penalty: float = 0.0  # this and the next for those of the answer alone
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_new_tokens: int = 0  # holds back the stop tokens, unless a grammar allows nothing else
+    processor: NamedProcessor | None = None
+    grammar: Grammar | None = None
+
+
+class Inspection(Value, frozen=True, kw_only=True):
+    """Asks for a record of each new token: its logprob, and these. `records.py` has the layout."""
+
+    num_top: int = 0
+    chosen_ids: list[int] = []
+    hidden_states: bool = False
+    # Also for the prompt, from this position on, which is at least 1. In a handoff only the sender can be asked.
+    prompt_position: int | None = None
+
+
 class Handoff(Value, frozen=True, kw_only=True):
     """Pairs a request on a prefill engine with its twin on a decode engine."""
 
@@ -52,6 +87,11 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
     max_new_tokens: int  # counts `output_ids` too
     stop_token_ids: list[int] = []  # the frontend adds the model's EOS ids, unless told to ignore them
     output_ids: list[int] = []  # what earlier attempts produced
+    shaping: Shaping | None = None
+    inspection: Inspection | None = None
+    prompt_embeds: bytes = b""  # [token, channel] in little-endian float32; `prompt_ids` then only give the length
+    cache_salt: str = ""  # requests share KV only if their salts are equal
+    priority: int = 0  # higher is admitted sooner
 
 
 # Frontend to engine. An engine tells frontends apart by their ZMQ identity.
@@ -117,6 +157,7 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     eos_token_ids: list[int]
     model_fingerprint: str  # weights, their type and the tokenizer: where a stream may resume
     kv_fingerprint: str  # that and the page layout: where pages may move
+    hidden_size: int = 0
 
 
 class EngineInfo(Message, frozen=True, kw_only=True):
@@ -174,6 +215,11 @@ class Finish(Value, frozen=True, kw_only=True):
     num_preemptions: int = 0
 
 
+class PromptRecords(Value, frozen=True):
+    position: int  # of the first, within the prompt
+    data: bytes
+
+
 class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """New tokens of one attempt. There is one of these per running request and step, hence the lean encoding."""
 
@@ -182,7 +228,9 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     position: int  # of `token_ids[0]` within the answer, so that a frontend can drop what it already has
     token_ids: list[int]
     finish: Finish | None = None
-    cached_tokens: CachedTokens | None = None  # in an attempt's first output
+    cached_tokens: CachedTokens | None = None  # with an attempt's first token, or its finish
+    records: bytes = b""  # one for each of `token_ids`, if the request has an inspection
+    prompt_records: PromptRecords | None = None  # in outputs of their own, in order, and all before the first token
 
 
 class Outputs(Message, frozen=True):

@@ -1,6 +1,8 @@
 """One step on the device, from entries to sampled tokens. With Triton's kernels it never waits for the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +13,20 @@ from splitserve_kernels.operands import Batch, Entries, GroupBatch, Rows
 from splitserve_kernels.suite import Kernels
 
 
+class Embeds(NamedTuple):
+    """Takes the place of some tokens' own embeddings."""
+
+    first_token: int
+    values: torch.Tensor  # [token, channel]
+
+
+class Computed(NamedTuple):
+    context: StepContext
+    hidden: torch.Tensor  # [token, channel] if every token's was asked for, else the same as `last_hidden`
+    last_hidden: torch.Tensor  # [entry, channel]
+    logits: torch.Tensor  # [entry, token id]
+
+
 @dataclass(frozen=True)
 class Forward:
     model: Decoder
@@ -18,13 +34,25 @@ class Forward:
     rows: Rows
     pool: KvPool
 
-    @torch.inference_mode()
     def __call__(self, entries: Entries) -> torch.Tensor:
-        """Returns a token id per entry."""
+        computed = self.compute(entries)
+        return self.draw(computed.context.batch, computed.logits)
+
+    @torch.inference_mode()
+    def compute(self, entries: Entries, embeds: Sequence[Embeds] = (), *, every_token: bool = False) -> Computed:
         batch = self.kernels.prepare_batch(entries, self.rows)
         groups = tuple(self._plan_attention(batch, group) for group in range(len(self.pool.groups)))
         context = StepContext(self.kernels, batch, groups, self.pool.caches)
-        logits = self.model.logits(self.model(batch.token_ids, context), context)
+        hidden = self.model.embed_tokens(batch.token_ids)
+        for first_token, values in embeds:
+            hidden[first_token : first_token + len(values)] = values
+        hidden = self.model(hidden, context, not every_token)
+        last_hidden = context.keep_last_tokens(hidden) if every_token else hidden
+        return Computed(context, hidden, last_hidden, self.model.logits(last_hidden, context))
+
+    @torch.inference_mode()
+    def draw(self, batch: Batch, logits: torch.Tensor) -> torch.Tensor:
+        """Ends the step. Returns a token id per entry."""
         sampled = self.kernels.sample(logits, batch, self.rows)
         self.kernels.advance_rows(batch, sampled, self.rows)
         return sampled

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import gc
+import types
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from splitserve.errors import StartupError
-from splitserve.runner.forward import Forward
+from splitserve.runner.forward import Computed, Forward
 from splitserve.runner.layout import StepLayout, StepSize
 from splitserve.runner.staging import Integers, staged
 
@@ -48,26 +49,42 @@ def capturing(graph: torch.cuda.CUDAGraph, memory_pool: "torch.cuda._POOL_HANDLE
         graph.capture_end()
 
 
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that leaves the memory free for later captures. A graph's pool keeps it mapped all the same."""
+    interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
+    memory = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return memory.view(tensor.dtype).view(tensor.shape)
+
+
 class StepGraph:
+    """The two halves of a step. Their results hold until the next step, since all graphs share their memory."""
+
     def __init__(self, forward: Forward, size: StepSize, memory_pool: "torch.cuda._POOL_HANDLE") -> None:
         self.size = size
         # All zeros is a step of nothing but padding, which changes no row and no page.
         self._host_words: Integers = np.zeros(size.num_row_words + size.num_entries + 1, np.int32)
         self._words = torch.from_numpy(self._host_words).to(forward.pool.device)
-        self._graph = torch.cuda.CUDAGraph()
+        self._compute, self._draw = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         entries = size.entries(self._words)
         forward(entries)  # what compiles or allocates on first use must not do so during the capture
-        with capturing(self._graph, memory_pool):
-            self._sampled = forward(entries)
-        self._graph.replay()  # the first replay uploads the graph
+        with capturing(self._compute, memory_pool):
+            computed = forward.compute(entries)
+        with capturing(self._draw, memory_pool):
+            self._sampled = forward.draw(computed.context.batch, computed.logits)
+        self._computed = computed._replace(logits=_borrowed(computed.logits))
+        self._compute.replay()  # the first replay uploads a graph
+        self._draw.replay()
 
-    def replay(self, layout: StepLayout) -> torch.Tensor:
-        """The result holds until the next replay of any graph, since they share their memory."""
+    def compute(self, layout: StepLayout) -> Computed:
         words = layout.words(self.size)
         if not np.array_equal(words, self._host_words):
             self._host_words = words
             self._words.copy_(staged(words, self._words.device), non_blocking=True)
-        self._graph.replay()
+        self._compute.replay()
+        return self._computed
+
+    def draw(self) -> torch.Tensor:
+        self._draw.replay()
         return self._sampled
 
 

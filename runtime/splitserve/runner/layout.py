@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from splitserve.runner.staging import Integers
+from splitserve.runner.staging import Integers, upload
 from splitserve.scheduler.step import StepPlan
 from splitserve_kernels.operands import Entries, FreshPrompt
 
@@ -61,6 +61,10 @@ class StepLayout:
         token_ends[: len(self.rows)] = self.token_ends
         token_ends[len(self.rows) :] = self.size.num_tokens
         return words
+
+    def upload(self, device: torch.device) -> Entries:
+        """For a step that replays no graph."""
+        return self.size.entries(upload(self.words(self.size), device), self.fresh_prompts())
 
     def fresh_prompts(self) -> tuple[FreshPrompt, ...]:
         num_new_tokens = np.diff(self.token_ends, prepend=0)

@@ -2,27 +2,33 @@
 
 from dataclasses import dataclass
 
+from splitserve.runner.extra_rows import ExtraRows
+from splitserve.runner.extra_step import run_extra_step
 from splitserve.runner.forward import Forward
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.rows import DeviceRows
-from splitserve.runner.staging import PendingTokens, upload
-from splitserve.scheduler.step import Capacity, StepPlan
+from splitserve.runner.staging import PendingTokens
+from splitserve.scheduler.step import Capacity, PendingStep, StepPlan
 
 
 @dataclass(frozen=True)
 class ModelRunner:
     capacity: Capacity
     rows: DeviceRows
+    extra_rows: ExtraRows
     forward: Forward
     graphs: StepGraphs
 
-    def submit(self, plan: StepPlan) -> PendingTokens:
+    def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
         layout = StepLayout.of(plan)
-        if graph := self.graphs.find(layout.size):
-            sampled = graph.replay(layout)
+        graph = self.graphs.find(layout.size)
+        if extra_entries := self.extra_rows.entries_in(plan, layout):
+            return run_extra_step(self.forward, graph, layout, extra_entries)
+        if graph is None:
+            sampled = self.forward(layout.upload(self.forward.pool.device))
         else:
-            words = upload(layout.words(layout.size), self.forward.pool.device)
-            sampled = self.forward(layout.size.entries(words, layout.fresh_prompts()))
+            graph.compute(layout)
+            sampled = graph.draw()
         return PendingTokens.download(sampled, layout.entry_of_item, used_graph=graph is not None)

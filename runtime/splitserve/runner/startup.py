@@ -18,7 +18,9 @@ from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.protocol.messages import ModelInfo
 from splitserve.runner import graphs, warm_up
 from splitserve.runner.device import select_device, select_kernels
+from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.forward import Forward
+from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.kv_pool import PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
 from splitserve.runner.layout import StepSize
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
@@ -65,6 +67,7 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
         model_type=config.transformers.model_type,
         architectures=list(config.transformers.architectures or ()),
         vocab_size=decoder.shape.vocab_size,
+        hidden_size=decoder.shape.width,
         context_length=config.context_length,
         eos_token_ids=config.eos_token_ids,
         model_fingerprint=model_fingerprint,
@@ -108,7 +111,8 @@ class RunnerBuilder:
         pool = KvPool(self._model, num_pages, limits.page_size, self._dtype, self._device)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(self._model, self._kernels, rows.columns, pool)
-        return ModelRunner(dataclasses.replace(limits, groups=pool.groups), rows, forward, graphs.StepGraphs())
+        capacity = dataclasses.replace(limits, groups=pool.groups)
+        return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs())
 
     def _num_pages(self) -> int:
         options, limits = self._options, self._limits
@@ -134,7 +138,7 @@ class RunnerBuilder:
         if self._device.type != "cuda":
             shape, limits = self._model.shape, self._limits
             per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
-            return limits.max_step_tokens * per_token + limits.num_rows * shape.vocab_size * 8
+            return limits.max_step_tokens * per_token + max(limits.num_rows, SLICE_TOKENS) * shape.vocab_size * 16
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         resting_bytes = torch.cuda.memory_reserved()

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.messages import Inspection, Sampling, Shaping
+from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.model_runner import ModelRunner
-from splitserve.scheduler.step import Capacity, PageGrant, RowSetup, StepPlan
+from splitserve.scheduler.guides import Guide
+from splitserve.scheduler.step import Capacity, PageGrant, RowExtras, RowSetup, StepPlan
+
+SHAPING = Shaping(repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0})
 
 
 def run_largest_step(runner: ModelRunner) -> None:
     capacity = runner.capacity
-    runner.submit(_plan(capacity, capacity.max_step_tokens, capacity.num_rows - 1)).result()
+    runner.submit(_plan(capacity, capacity.max_step_tokens, capacity.num_rows - 1, with_extras=True)).result()
 
 
 def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
@@ -18,19 +22,29 @@ def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
         # A prompt alone, a prompt beside a decode, and decodes alone.
         for num_tokens, num_decodes in ((size, 0), (size + 1, 1), (size, size)):
             runner.submit(_plan(runner.capacity, num_tokens, num_decodes)).result()
+        if size <= SLICE_TOKENS:
+            runner.submit(_plan(runner.capacity, size, 0, with_extras=True)).result()
 
 
-def _plan(capacity: Capacity, num_tokens: int, num_decodes: int) -> StepPlan:
+def _plan(capacity: Capacity, num_tokens: int, num_decodes: int, *, with_extras: bool = False) -> StepPlan:
     """So many entries of one token, then prompts as long as they can be. Every page of theirs is page 0."""
     num_left = min(num_tokens, capacity.max_step_tokens)
     lengths: list[int] = []
     while num_left and len(lengths) < capacity.num_rows:
         lengths.append(1 if len(lengths) < num_decodes else min(num_left, capacity.context_length))
         num_left -= lengths[-1]
-    setups = [RowSetup(row, [0] * length, 0, Sampling()) for row, length in enumerate(lengths)]
+    setups = [
+        RowSetup(row, [0] * length, 0, Sampling(), _extras(length) if with_extras else None)
+        for row, length in enumerate(lengths)
+    ]
     grants = [
         PageGrant(group, row, 0, [0] * math.ceil(length / capacity.page_size))
         for row, length in enumerate(lengths)
         for group in range(len(capacity.groups))
     ]
     return StepPlan(setups, grants, range(len(lengths)), lengths, lengths)
+
+
+def _extras(num_tokens: int) -> RowExtras:
+    inspection = Inspection(num_top=1, hidden_states=True, prompt_position=max(num_tokens - SLICE_TOKENS, 1))
+    return RowExtras(num_tokens, SHAPING, guide=Guide(), inspection=inspection)

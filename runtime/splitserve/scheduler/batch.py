@@ -44,7 +44,8 @@ class Batch:
         assert request.seat is not None
         row, allocation = request.seat.row, request.seat.allocation
         if not request.num_granted_pages:
-            self._setups.append(RowSetup(row, request.token_ids[:], request.num_scheduled_tokens, request.sampling))
+            token_ids, num_computed_tokens = request.token_ids[:], request.num_scheduled_tokens
+            self._setups.append(RowSetup(row, token_ids, num_computed_tokens, request.sampling, request.extras))
         if (first_index := request.num_granted_pages) < allocation.num_pages:
             for group, page_table in enumerate(allocation.page_tables):
                 self._grants.append(PageGrant(group, row, first_index, page_table[first_index:]))

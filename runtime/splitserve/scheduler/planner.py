@@ -3,6 +3,8 @@
 There are no prefill and decode modes. A step moves some requests' scheduled tokens toward their known ones.
 """
 
+from itertools import chain
+
 from splitserve.cache.kv import KvCache
 from splitserve.protocol.messages import CachedTokens
 from splitserve.scheduler.batch import Batch
@@ -11,6 +13,8 @@ from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.seats import Seats
 from splitserve.scheduler.transfers import Lease, Transfers
 from splitserve.scheduler.waiting import WaitingQueue
+
+MAX_CANDIDATES = 256  # waiting requests that one step looks at
 
 
 class Planner:
@@ -77,16 +81,35 @@ class Planner:
         self._counters.num_preemptions += 1
 
     def _admit_waiting(self, batch: Batch) -> None:
-        if self._waiting.first is None or not self._seats.has_free_row:
+        if not self._waiting.has_candidates or not self._seats.has_free_row:
             return
         num_spare_pages = self._seats.headroom_pages([*self._running, *self._loading])
-        while (request := self._waiting.first) and self._can_begin(request, batch):
+        for request in self._waiting.candidates(MAX_CANDIDATES):
+            if self._is_worth_waiting(request, batch):
+                continue
+            if not self._can_begin(request, batch):
+                return
             num_spare_pages += self._seats.headroom_pages([request])
             # Alone, a request needs no headroom: it was checked to fit the pool.
             if not self._seats.take(request, num_spare_pages if self._running or self._loading else 0):
                 return
-            self._waiting.discard(request)
+            self._waiting.admit(request)
             self._begin(request, batch)
+
+    def _is_worth_waiting(self, request: Request, batch: Batch) -> bool:
+        """Whether another request is about to cache half or more of what is new to both, as samples of a prompt do."""
+        page_size, (namespace, token_ids, max_cached_tokens) = self._cache.page_size, request.cache_key
+        for other in chain(batch.prefilling, self._loading) if self._cache.reuses_prefixes else ():
+            assert other.seat is not None
+            start = other.seat.allocation.prefix.depth * page_size
+            end = start + max((len(token_ids) - start) // (2 * page_size), 1) * page_size
+            if (
+                end <= min(max_cached_tokens, len(other.token_ids))
+                and other.token_ids[end - 1] == token_ids[end - 1]  # spares most of them the copies below
+                and (other.namespace, other.token_ids[:end]) == (namespace, token_ids[:end])
+            ):
+                return True
+        return False
 
     def _can_begin(self, request: Request, batch: Batch) -> bool:
         is_still_seated = request.seat is not None  # preempted, with a step in flight
@@ -95,7 +118,7 @@ class Planner:
         if request.transfer is Direction.LOAD or len(request.token_ids) <= batch.num_free_tokens:
             return True
         # A prompt is cut only if it would not fit the next step either, in place of this step's prompts.
-        num_due_tokens = len(request.token_ids) - self._cache.count_cached_tokens(request.token_ids)
+        num_due_tokens = len(request.token_ids) - self._cache.count_cached_tokens(request.cache_key)
         fits_next_step = num_due_tokens <= batch.num_free_tokens + batch.num_prefill_tokens
         return num_due_tokens <= batch.num_free_tokens or (batch.num_free_tokens > 0 and not fits_next_step)
 

@@ -1,12 +1,17 @@
 """A request inside an engine: its tokens, and how far their KV has come."""
 
+import hashlib
 from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from splitserve.cache.kv import Allocation
-from splitserve.protocol.messages import CachedTokens, Finish, Output, Submit
+from msgspec.structs import replace
+
+from splitserve.cache.kv import Allocation, CacheKey
+from splitserve.protocol.messages import CachedTokens, Finish, GenerationRequest, Output, PromptRecords, Submit
+from splitserve.scheduler.guides import Guide
+from splitserve.scheduler.step import RowExtras
 
 
 class RequestKey(NamedTuple):
@@ -29,12 +34,19 @@ class Seat:
 
 
 class Request:
-    def __init__(self, frontend: bytes, submit: Submit) -> None:
+    def __init__(self, frontend: bytes, submit: Submit, record_bytes: int) -> None:
         """Raises `OverflowError` for a token id that is negative or beyond 32 bits."""
         inputs = submit.request
         self.frontend, self.rid, self.attempt = frontend, submit.rid, submit.attempt
         self.sampling = inputs.sampling
+        self.shaping = inputs.shaping
+        self.priority = inputs.priority
         self.handoff = submit.handoff
+        self.namespace = _namespace_of(inputs)
+        self.record_bytes = record_bytes  # of one position; 0 with no inspection
+        self.guide: Guide | None = None
+        self._inspection = inputs.inspection  # its prompt position moves on as records are reported
+        self._prompt_embeds = inputs.prompt_embeds
         self.token_ids = array("I", inputs.prompt_ids)  # and the output, as far as the host has seen it
         self.token_ids.extend(inputs.output_ids)
         self.num_prompt_tokens = len(inputs.prompt_ids)
@@ -55,6 +67,7 @@ class Request:
 
         self._report_interval = submit.report_interval
         self._unreported: list[int] = []
+        self._unreported_records = bytearray()
         self._has_reported = False
         self._max_streaming_length = 0  # below it, each token is reported as it comes, with nothing else to tell
 
@@ -63,9 +76,38 @@ class Request:
         return RequestKey(self.frontend, self.rid, self.attempt)
 
     @property
+    def needs_guide(self) -> bool:
+        return self.shaping is not None and (self.shaping.grammar or self.shaping.processor) is not None
+
+    @property
+    def cache_key(self) -> CacheKey:
+        """A position's sample or record comes from the logits of the token before it, so that one must be computed."""
+        first_position = self._inspection and self._inspection.prompt_position
+        return CacheKey(self.namespace, self.token_ids, (first_position or len(self.token_ids)) - 1)
+
+    @property
+    def extras(self) -> RowExtras | None:
+        if not (self.shaping or self._inspection or self._prompt_embeds):
+            return None
+        stop_token_ids = sorted(self._stop_token_ids)
+        return RowExtras(
+            self.num_prompt_tokens, self.shaping, stop_token_ids, self.guide, self._inspection, self._prompt_embeds
+        )
+
+    @property
     def num_due_tokens(self) -> int:
         """How many tokens a step could compute. If all known ones are scheduled, the device knows one more."""
         return max(len(self.token_ids) - self.num_scheduled_tokens, 1)
+
+    def report_prompt(self, records: PromptRecords) -> Output:
+        assert self._inspection is not None
+        end = records.position + len(records.data) // self.record_bytes
+        self._inspection = replace(self._inspection, prompt_position=end if end < self.num_prompt_tokens else None)
+        return Output(self.rid, self.attempt, len(self.token_ids) - self.num_prompt_tokens, [], prompt_records=records)
+
+    def add_records(self, records: bytes) -> None:
+        """Of the tokens that `append` gets next."""
+        self._unreported_records += records
 
     def append(self, token_ids: list[int]) -> Output | None:
         """Take sampled tokens, up to the one that ends the answer. Returns an output if one is due."""
@@ -92,7 +134,18 @@ class Request:
         token_ids, self._unreported = self._unreported, []
         cached_tokens = None if self._has_reported else self.cached_tokens
         self._has_reported = True
-        if self._report_interval == 1:
+        if self._report_interval == 1 and self._inspection is None:
             self._max_streaming_length = self._max_length
         position = len(self.token_ids) - len(token_ids) - self.num_prompt_tokens
-        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens)
+        records = bytes(self._unreported_records[: len(token_ids) * self.record_bytes])
+        self._unreported_records.clear()
+        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens, records)
+
+
+def _namespace_of(inputs: GenerationRequest) -> bytes:
+    if not (inputs.cache_salt or inputs.prompt_embeds):
+        return b""
+    # A salt keeps tenants apart, so the hash must withstand a search for collisions.
+    digest = hashlib.sha256(hashlib.sha256(inputs.cache_salt.encode()).digest())
+    digest.update(inputs.prompt_embeds)
+    return digest.digest()

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from splitserve.cache.kv import KvCache
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import Finish, Output, Submit
+from splitserve.protocol.messages import Finish, ModelInfo, Output, Submit
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
+from splitserve.scheduler.guides import Guides, Prepared, Refusal
 from splitserve.scheduler.planner import Planner
+from splitserve.scheduler.policies import policy_named
 from splitserve.scheduler.request import Direction, Request, RequestKey
 from splitserve.scheduler.seats import Seats
 from splitserve.scheduler.step import Capacity, StepPlan, StepResult
@@ -25,13 +27,17 @@ logger = logging.getLogger(__name__)
 class Scheduler:
     """Each plan must be submitted before the next call, and results must be committed in the order of their plans."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, options: SchedulerOptions, transfers: Transfers) -> None:
+    def __init__(
+        self, capacity: Capacity, model: ModelInfo, options: SchedulerOptions, transfers: Transfers, guides: Guides
+    ) -> None:
         self.cache = KvCache(capacity.groups, capacity.page_size, reuse_prefixes=not options.disable_radix_cache)
-        self.limits = RequestLimits(vocab_size, capacity.context_length, self.cache.num_pages * capacity.page_size)
-        self.waiting = WaitingQueue(options.max_queued_requests)
+        pool_tokens = self.cache.num_pages * capacity.page_size
+        self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
+        self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
         self._capacity = capacity
         self._transfers = transfers
+        self._guides = guides
         self._seats = Seats(capacity.num_rows, self.cache)
         self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.counters)
         self._requests: dict[RequestKey, Request] = {}
@@ -73,6 +79,17 @@ class Scheduler:
         if request and request.transfer is Direction.LOAD:
             self._transfers.cancel(request, reason)
 
+    def on_guides(self, events: Iterable[Prepared]) -> None:
+        for event in events:
+            request, outcome = event.request, event.outcome
+            if request.is_finished:
+                continue
+            if isinstance(outcome, Refusal):
+                self._end(request, Finish(reason="error", status_code=outcome.status_code, message=outcome.message))
+            else:
+                request.guide = outcome
+                self._look_up(request)
+
     def on_transfers(self, events: Iterable[TransferEvent]) -> None:
         for event in events:
             if isinstance(event, Ended):
@@ -92,12 +109,13 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
         self._seats.retire_step()
+        records = self._commit_extras(batch, result)
         num_generated_tokens = 0
         for request, length, token_ids in zip(batch.requests, batch.lengths, result.token_ids, strict=True):
             if request.is_finished:
                 continue  # it ended after this step was planned
             if request.transfer is not None:
-                self._store(request, length, token_ids)
+                self._store(request, length, token_ids, records.get(request, b""))
             elif length == len(request.token_ids):
                 num_generated_tokens += len(token_ids)
                 if (output := request.append(token_ids)) is not None:
@@ -123,11 +141,30 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         self._requests[request.key] = request
         self.waiting.park(request)
+        if request.needs_guide:
+            self._guides.prepare(request)
+        else:
+            self._look_up(request)
+
+    def _look_up(self, request: Request) -> None:
         request.transfer = self._transfers.look_up(request)
         if request.transfer is None:
             self.waiting.line_up(request)
         elif request.transfer is Direction.STORE:
             request.max_computed_tokens = len(request.token_ids)
+
+    def _commit_extras(self, batch: Batch, result: StepResult) -> dict[Request, bytes]:
+        """All that goes before the step's tokens. Returns the records of those."""
+        for entry, message in result.failures.items():
+            if not (request := batch.requests[entry]).is_finished:
+                self._end(request, Finish(reason="error", status_code=400, message=message))
+        for entry, prompt_records in result.prompt_records.items():
+            if not (request := batch.requests[entry]).is_finished:
+                self._emit(request, request.report_prompt(prompt_records))
+        records = {batch.requests[entry]: data for entry, data in result.records.items()}
+        for request, data in records.items():
+            request.add_records(data)
+        return records
 
     def _end(self, request: Request, finish: Finish) -> None:
         self._emit(request, request.report(replace(finish, num_preemptions=request.num_preemptions)))
@@ -140,14 +177,16 @@ class Scheduler:
     def _forget(self, request: Request) -> None:
         request.is_finished = True
         del self._requests[request.key]
+        if request.needs_guide and request.guide is None:
+            self._guides.cancel(request)
         if request.transfer is not None:
             self._transfers.cancel(request, "the request was aborted")
         self._planner.remove(request)
 
-    def _store(self, request: Request, length: int, token_ids: Sequence[int]) -> None:
+    def _store(self, request: Request, length: int, token_ids: Sequence[int], record: bytes) -> None:
         assert request.seat is not None
         is_complete = length == len(request.token_ids)
-        lease = Lease(request.seat.allocation.page_tables, length, token_ids[0] if is_complete else None)
+        lease = Lease(request.seat.allocation.page_tables, length, token_ids[0] if is_complete else None, record)
         self._transfers.store(request, lease)
         if is_complete:
             self._planner.remove(request)
@@ -182,6 +221,7 @@ class Scheduler:
         request.cached_tokens = replace(request.cached_tokens, **{event.source: num_loaded})
         self.counters.num_cached_tokens += num_loaded
         self._planner.resume_loaded(request)
+        request.add_records(event.record)
         if event.next_token_id is not None and (output := request.append([event.next_token_id])):
             self.counters.num_generated_tokens += len(output.token_ids)
             self._emit(request, output)

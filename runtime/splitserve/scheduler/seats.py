@@ -39,7 +39,7 @@ class Seats:
 
     def take(self, request: Request, num_spare_pages: int) -> Seat | None:
         """Seat a request, with pages for all its known tokens: once begun, a prompt never runs out of memory."""
-        allocation = self._cache.allocate(request.token_ids, num_spare_pages)
+        allocation = self._cache.allocate(request.cache_key, num_spare_pages)
         if allocation is None:
             return None
         request.seat = Seat(self._free_rows.pop(), allocation)

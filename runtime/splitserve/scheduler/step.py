@@ -8,12 +8,13 @@ step before it has seen that token.
 Steps run in the order of submission. A row may therefore be set up anew while steps of its last holder are in flight.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from splitserve.cache.groups import CacheGroup
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.messages import Inspection, PromptRecords, Sampling, Shaping
+from splitserve.scheduler.guides import Guide
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Capacity:
     groups: tuple[CacheGroup, ...]
 
 
+@dataclass(frozen=True)
+class RowExtras:
+    """What a request needs beyond a plain draw. Most need none of it."""
+
+    num_prompt_tokens: int
+    shaping: Shaping | None = None
+    stop_token_ids: Sequence[int] = ()
+    guide: Guide | None = None
+    inspection: Inspection | None = None
+    prompt_embeds: bytes = b""
+
+
 class RowSetup(NamedTuple):
     """Gives a row to a request. Its page tables start empty: `PageGrant`s fill them, cached pages included."""
 
@@ -34,6 +47,7 @@ class RowSetup(NamedTuple):
     token_ids: Sequence[int]
     num_computed_tokens: int  # fewer than `len(token_ids)`
     sampling: Sampling
+    extras: RowExtras | None = None
 
 
 class PageGrant(NamedTuple):
@@ -61,6 +75,10 @@ class StepResult:
     # Per entry, the tokens that the step appended to the row. Meaningless for a row that has not caught up.
     token_ids: Sequence[list[int]]
     used_graph: bool = False
+    # By entry, for the few that have any.
+    records: Mapping[int, bytes] = field(default_factory=dict)  # of the appended tokens
+    prompt_records: Mapping[int, PromptRecords] = field(default_factory=dict)
+    failures: Mapping[int, str] = field(default_factory=dict)  # of a guide; the entry's tokens mean nothing
 
 
 class PendingStep(Protocol):
@@ -73,4 +91,8 @@ class Runner(Protocol):
     def capacity(self) -> Capacity: ...
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        """Queue a step behind the earlier ones. On a GPU, this does not wait for the device."""
+        """Queue a step behind the earlier ones.
+
+        On a GPU this does not wait for the device, unless a guide needs the step before. Then the device has this
+        step's forward pass to work on meanwhile.
+        """

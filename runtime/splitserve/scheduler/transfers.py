@@ -19,6 +19,7 @@ class Lease:
     page_tables: Sequence[Sequence[int]]  # per group, from the request's first token on
     num_tokens: int  # that have their KV in those pages already
     next_token_id: int | None = None  # sampled after the request's last token; it completes a store
+    record: bytes = b""  # of that token
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Ended:
     error: str | None = None
     num_tokens: int = 0  # that have KV after a load, whether or not it failed
     next_token_id: int | None = None  # if a load brought all KV and the sample that follows
+    record: bytes = b""  # of that token
 
 
 TransferEvent = Ready | Ended

@@ -1,13 +1,17 @@
 """An engine's own check of each request: a bad one that reached the device would take its whole batch down."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import GenerationRequest, Inspection, Sampling, Shaping, Submit
+from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_RECORDS_BYTES, MAX_TOP_LOGPROBS, record_type
 from splitserve.scheduler.request import Request
+
+MAX_LOGIT_BIAS = 1e9
+MAX_EMBEDDING_VALUE = 1e4  # well within float16
 
 
 class InvalidRequestError(ValueError):
@@ -17,6 +21,7 @@ class InvalidRequestError(ValueError):
 @dataclass(frozen=True)
 class RequestLimits:
     vocab_size: int
+    hidden_size: int
     context_length: int
     max_total_tokens: int
 
@@ -27,9 +32,14 @@ def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> R
     _check_lengths(inputs, limits)
     _check_sampling(inputs.sampling)
     _check_ids("stop_token_ids", inputs.stop_token_ids, limits.vocab_size)
+    if inputs.shaping is not None:
+        _check_shaping(inputs.shaping, limits.vocab_size)
+    if inputs.prompt_embeds:
+        _check_embeds(inputs, limits.hidden_size)
+    record_bytes = _checked_record_bytes(inputs.inspection, submit, limits) if inputs.inspection else 0
     # Prompts are long, so their ids are looked at one by one only when the packed form shows that one is wrong.
     try:
-        request = Request(frontend, submit)
+        request = Request(frontend, submit, record_bytes)
     except OverflowError:
         request = None
     if request is None or np.asarray(request.token_ids).max() >= limits.vocab_size:
@@ -70,7 +80,43 @@ def _check_sampling(sampling: Sampling) -> None:
     _require(0 <= sampling.sample_index < 2**31, "sample_index", sampling.sample_index, "in [0, 2**31)")
 
 
-def _check_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
+def _check_shaping(shaping: Shaping, vocab_size: int) -> None:
+    _require(0 < shaping.repetition_penalty <= 2, "repetition_penalty", shaping.repetition_penalty, "in (0, 2]")
+    _require(abs(shaping.frequency_penalty) <= 2, "frequency_penalty", shaping.frequency_penalty, "in [-2, 2]")
+    _require(abs(shaping.presence_penalty) <= 2, "presence_penalty", shaping.presence_penalty, "in [-2, 2]")
+    _require(shaping.min_new_tokens >= 0, "min_new_tokens", shaping.min_new_tokens, "at least 0")
+    _check_ids("logit_bias", shaping.logit_bias, vocab_size)
+    for bias in shaping.logit_bias.values():
+        _require(abs(bias) <= MAX_LOGIT_BIAS, "logit_bias", bias, f"within ±{MAX_LOGIT_BIAS:g}")
+
+
+def _check_embeds(inputs: GenerationRequest, hidden_size: int) -> None:
+    if len(inputs.prompt_embeds) != 4 * hidden_size * len(inputs.prompt_ids):
+        raise InvalidRequestError(
+            f"input_embeds: each of the {len(inputs.prompt_ids)} tokens needs {hidden_size} values"
+        )
+    largest = float(np.abs(np.frombuffer(inputs.prompt_embeds, "<f4")).max())
+    _require(largest <= MAX_EMBEDDING_VALUE, "input_embeds", largest, f"within ±{MAX_EMBEDDING_VALUE:g}")
+
+
+def _checked_record_bytes(inspection: Inspection, submit: Submit, limits: RequestLimits) -> int:
+    num_records, num_prompt_tokens = submit.request.max_new_tokens, len(submit.request.prompt_ids)
+    max_top, num_chosen = min(MAX_TOP_LOGPROBS, limits.vocab_size), len(inspection.chosen_ids)
+    _require(0 <= inspection.num_top <= max_top, "num_top", inspection.num_top, f"in [0, {max_top}]")
+    _require(num_chosen <= MAX_CHOSEN_IDS, "chosen_ids", num_chosen, f"at most {MAX_CHOSEN_IDS} ids")
+    _check_ids("chosen_ids", inspection.chosen_ids, limits.vocab_size)
+    if (position := inspection.prompt_position) is not None:
+        _require(0 < position < num_prompt_tokens, "prompt_position", position, f"in [1, {num_prompt_tokens})")
+        if submit.handoff is not None and submit.handoff.side == "receive":
+            raise InvalidRequestError("prompt_position: the prompt's records come from the sender of a handoff")
+        num_records += num_prompt_tokens - position
+    record_bytes = record_type(inspection, limits.hidden_size).itemsize
+    num_bytes = num_records * record_bytes
+    _require(num_bytes <= MAX_RECORDS_BYTES, "inspection", num_bytes, f"at most {MAX_RECORDS_BYTES} bytes of records")
+    return record_bytes
+
+
+def _check_ids(field: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for token_id in token_ids:
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(f"{field}: {token_id} is outside the vocabulary of {vocab_size} tokens")

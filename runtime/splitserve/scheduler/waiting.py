@@ -1,20 +1,30 @@
-"""Requests that have no seat: first come, first served."""
+"""Requests that have no seat, and the order in which they get one."""
 
+import bisect
 from collections import OrderedDict
+from itertools import chain, islice
 
+from splitserve.scheduler.policies import Policy
 from splitserve.scheduler.request import Request
 
 MAX_QUEUED_TOKENS = 2**27  # 512 MiB of ids
+# Once so many have been admitted ahead of the oldest request, it goes next. So no priority or policy starves anyone.
+MAX_OVERTAKES = 16
 
 
 class WaitingQueue:
-    """A request whose transfer is not ready yet is *parked*: it counts, but holds up nobody."""
+    """A request whose guide or transfer is not ready yet is *parked*: it counts, but holds up nobody."""
 
-    def __init__(self, max_requests: int) -> None:
+    def __init__(self, max_requests: int, policy: Policy) -> None:
         self.num_tokens = 0
         self._max_requests = max_requests
+        self._policy = policy
         self._num_tokens_of: dict[Request, int] = {}  # on arrival; steps in flight may still add to a preempted one
-        self._line: OrderedDict[Request, None] = OrderedDict()
+        self._preempted: dict[Request, None] = {}
+        self._line: OrderedDict[Request, None] = OrderedDict()  # oldest first
+        self._lines_by_priority: dict[int, OrderedDict[Request, None]] = {}
+        self._priorities: list[int] = []  # of those lines, ascending
+        self._num_overtakes = 0
 
     def __len__(self) -> int:
         return len(self._num_tokens_of)
@@ -24,8 +34,17 @@ class WaitingQueue:
         return len(self) >= self._max_requests or self.num_tokens >= MAX_QUEUED_TOKENS
 
     @property
-    def first(self) -> Request | None:
-        return next(iter(self._line), None)
+    def has_candidates(self) -> bool:
+        return bool(self._line or self._preempted)
+
+    def candidates(self, limit: int) -> list[Request]:
+        """Who should be admitted next, in order. The policy sees only the oldest of the highest priorities."""
+        lines = (self._lines_by_priority[priority] for priority in reversed(self._priorities))
+        ordered = self._policy(list(islice(chain.from_iterable(lines), limit)))
+        if len(self._priorities) > 1:
+            ordered.sort(key=lambda request: -request.priority)
+        overdue = list(islice(self._line, 1)) if self._num_overtakes >= MAX_OVERTAKES else []
+        return list(dict.fromkeys([*reversed(self._preempted), *overdue, *ordered]))
 
     def park(self, request: Request) -> None:
         self._num_tokens_of[request] = len(request.token_ids)
@@ -33,13 +52,28 @@ class WaitingQueue:
 
     def line_up(self, request: Request) -> None:
         """Put a parked request at the end of the line. One that is in line keeps its place."""
+        if request.priority not in self._lines_by_priority:
+            bisect.insort(self._priorities, request.priority)
+        self._lines_by_priority.setdefault(request.priority, OrderedDict())[request] = None
         self._line[request] = None
 
     def put_first(self, request: Request) -> None:
         self.park(request)
-        self.line_up(request)
-        self._line.move_to_end(request, last=False)
+        self._preempted[request] = None
+
+    def admit(self, request: Request) -> None:
+        self._num_overtakes += request in self._line
+        self.discard(request)
 
     def discard(self, request: Request) -> None:
         self.num_tokens -= self._num_tokens_of.pop(request, 0)
-        self._line.pop(request, None)
+        self._preempted.pop(request, None)
+        if request not in self._line:
+            return
+        if request is next(iter(self._line)):
+            self._num_overtakes = 0
+        line = self._lines_by_priority[request.priority]
+        del self._line[request], line[request]
+        if not line:
+            del self._lines_by_priority[request.priority]
+            del self._priorities[bisect.bisect_left(self._priorities, request.priority)]

@@ -72,8 +72,11 @@ class Pages(Frame, frozen=True):
     num_pages: Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Done(Frame, frozen=True):
+class Done(Frame, frozen=True, omit_defaults=True):
+    """Followed by the raw bytes of that token's record."""
+
     next_token_id: Index
+    num_record_bytes: Index = 0
 
 
 class Received(Frame, frozen=True):

@@ -37,12 +37,14 @@ class Exchange:
     """One request's handoff, as the scheduler and the transfer thread both see it."""
 
     handoff: Handoff
-    token_bytes: bytes
+    token_bytes: bytes  # after the request's cache namespace
     num_tokens: int
+    num_record_bytes: int
     on_ready: Callable[[], None]
     leases: asyncio.Queue[Lease] = field(default_factory=asyncio.Queue)  # at most one for each of its steps
     num_loaded_tokens: int = 0
     next_token_id: int | None = None
+    record: bytes = b""
 
 
 async def send(exchange: Exchange, local: LocalEnd, bootstrap: BootstrapServer) -> None:
@@ -82,7 +84,11 @@ async def receive(exchange: Exchange, local: LocalEnd) -> None:
             done = await _receive_pages(exchange, local.copier, channel, lease)
         if exchange.num_loaded_tokens < exchange.num_tokens or done.next_token_id >= local.model.vocab_size:
             raise HandoffError("the peer ended without all the pages and a token of the vocabulary")
-        exchange.next_token_id = done.next_token_id
+        if done.num_record_bytes != exchange.num_record_bytes:
+            raise HandoffError("the two requests ask for different logprobs")
+        record = bytearray(done.num_record_bytes)
+        await channel.receive_into(memoryview(record))
+        exchange.next_token_id, exchange.record = done.next_token_id, bytes(record)
         with contextlib.suppress(HandoffError):  # all is here, whatever has become of the sender
             await channel.send(Received())
 
@@ -106,7 +112,7 @@ async def _send_pages(exchange: Exchange, copier: PageCopier, channel: Channel, 
                     page_ids = page_table[index : min(index + batch_pages, end)]
                     await channel.send(Pages(group, len(page_ids)), await copier.read(group, page_ids))
             start = max(start, end)
-    await channel.send(Done(next_token_id))
+    await channel.send(Done(next_token_id, len(lease.record)), memoryview(lease.record) if lease.record else None)
 
 
 async def _receive_pages(exchange: Exchange, copier: PageCopier, channel: Channel, lease: Lease) -> Done:

@@ -36,7 +36,8 @@ class PeerTransfers:
         if request.handoff is None:
             return None
         on_ready = partial(self._post, Ready(request))
-        exchange = Exchange(request.handoff, request.token_ids.tobytes(), len(request.token_ids), on_ready)
+        token_bytes = request.namespace + request.token_ids.tobytes()
+        exchange = Exchange(request.handoff, token_bytes, len(request.token_ids), request.record_bytes, on_ready)
         self._loop.call_soon_threadsafe(self._begin, request, exchange)
         return Direction.STORE if request.handoff.side == "send" else Direction.LOAD
 
@@ -96,4 +97,4 @@ class PeerTransfers:
         except Exception as cause:
             logger.exception("The handoff of request %r failed unexpectedly", request.rid)
             error = repr(cause)
-        self._post(Ended(request, "peer", error, exchange.num_loaded_tokens, exchange.next_token_id))
+        self._post(Ended(request, "peer", error, exchange.num_loaded_tokens, exchange.next_token_id, exchange.record))

@@ -1,0 +1,63 @@
+"""The host's side of the rows that need more than a plain draw, and where those stand in a step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from splitserve.protocol.messages import Shaping
+from splitserve.runner.guided import GuidedAnswer
+from splitserve.runner.layout import StepLayout
+from splitserve.scheduler.step import RowExtras, RowSetup, StepPlan
+
+
+class ExtraRow:
+    def __init__(self, setup: RowSetup, extras: RowExtras) -> None:
+        self.index = setup.row
+        self.first_token_ids = setup.token_ids  # those that it was set up with
+        self.num_prompt_tokens = extras.num_prompt_tokens
+        self.stop_token_ids = np.array(extras.stop_token_ids, np.int64)
+        self.inspection = extras.inspection
+        self.prompt_embeds = extras.prompt_embeds
+        self.shaping = extras.shaping or Shaping()
+        self.biased_ids = np.array(list(self.shaping.logit_bias), np.int64)
+        self.biases = np.array(list(self.shaping.logit_bias.values()), np.float32)
+        self.guided = extras.guide and GuidedAnswer(extras.guide, setup.token_ids[extras.num_prompt_tokens :])
+
+
+class ExtraEntry(NamedTuple):
+    row: ExtraRow
+    item: int  # its place in the plan
+    index: int  # its place among the step's entries
+    first_token: int  # within the step
+    start: int  # the positions in its row that the step computes
+    end: int
+
+    @property
+    def draws(self) -> bool:
+        """Whether the step catches the row up, so that its sample counts."""
+        return self.end >= len(self.row.first_token_ids)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.end - self.row.num_prompt_tokens
+
+
+class ExtraRows:
+    def __init__(self) -> None:
+        self._rows: dict[int, ExtraRow] = {}
+
+    def entries_in(self, plan: StepPlan, layout: StepLayout) -> list[ExtraEntry]:
+        for setup in plan.setups:
+            if setup.extras is None:
+                self._rows.pop(setup.row, None)
+            else:
+                self._rows[setup.row] = ExtraRow(setup, setup.extras)
+        if not self._rows or self._rows.keys().isdisjoint(plan.rows):
+            return []
+        indices, token_ends = layout.entry_of_item.tolist(), layout.token_ends.tolist()
+        items = zip(plan.rows, plan.num_new_tokens, plan.max_lengths, indices, strict=True)
+        return [
+            ExtraEntry(self._rows[row], item, index, token_ends[index] - num_tokens, end - num_tokens, end)
+            for item, (row, num_tokens, end, index) in enumerate(items)
+            if row in self._rows
+        ]
