@@ -8,8 +8,8 @@ import triton
 
 from logit_rig import LogitRig, transformers_logits, worst_error
 from splitserve.bench.shapes import SHAPES
-from splitserve.protocol.messages import Sampling
-from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan
+from splitserve.protocol.messages import Inspection, Sampling, Shaping
+from splitserve.scheduler.step import PageGrant, RowExtras, RowSetup, StepPlan
 from tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -54,14 +54,16 @@ def test_logits_match_under_graphs_chunking_prefix_hits_and_preemption(name, tmp
     shared = random_ids(2200)
     long_prompts = [shared + random_ids(500), shared + random_ids(9), random_ids(2048)]
     short_prompts = [random_ids(random.randint(1, 40)) for _ in range(150)]
-    batches = [(long_prompts, 6), (short_prompts, 110), ([random_ids(100)], 40)]
-    answers = [answer for prompts, num_tokens in batches for answer in rig.generate(prompts, num_tokens)]
+    inspected = {"inspection": Inspection(num_top=3, prompt_position=1)}
+    batches = [(long_prompts, 6, None), (short_prompts, 110, None), ([random_ids(100)], 40, None)]
+    batches.append(([random_ids(290), random_ids(2)], 10, [inspected] * 2))
+    answers = [answer for batch in batches for answer in rig.generate(*batch)]
 
     assert not compiled
     assert answers[1].num_cached_tokens > 2000
     assert any(answer.num_preemptions for answer in answers)
     assert rig.scheduler.counters.num_steps > rig.scheduler.counters.num_graph_steps > 100
-    assert_as_exact_as_transformers(rig, model_path, [prompt for prompts, _ in batches for prompt in prompts], answers)
+    assert_as_exact_as_transformers(rig, model_path, [prompt for prompts, *_ in batches for prompt in prompts], answers)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +82,13 @@ def test_backend_and_graph_flags_keep_the_logits(settings, tiny_model):
     assert bool(rig.scheduler.counters.num_graph_steps) == ("cuda_graph_bs" in settings)
 
 
-def test_submitting_a_step_never_waits_for_the_device(tiny_model):
+@pytest.mark.parametrize("has_extras", [False, True])
+def test_submitting_a_step_never_waits_for_the_device(has_extras, tiny_model):
+    shaping = Shaping(repetition_penalty=1.2, frequency_penalty=0.5, logit_bias={3: 1.0}, min_new_tokens=5)
+    inspection = Inspection(num_top=2, chosen_ids=[7], hidden_states=True, prompt_position=1)
+    extras = RowExtras(2100, shaping, [2], None, inspection, bytes(2100 * 64 * 4)) if has_extras else None
     runner = LogitRig(tiny_model, dtype="bfloat16", max_total_tokens=4096).runner
-    setups = [RowSetup(0, random_ids(2100), 0, Sampling(temperature=1.0, top_p=0.9))]
+    setups = [RowSetup(0, random_ids(2100), 0, Sampling(temperature=1.0, top_p=0.9), extras)]
     torch.cuda.set_sync_debug_mode("error")
     try:
         prefill = runner.submit(StepPlan(setups, [PageGrant(0, 0, 0, range(132))], [0], [2100], [2100]))
