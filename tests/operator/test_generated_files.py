@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import importlib.util
 import re
 import subprocess
 import sys
@@ -43,10 +44,14 @@ def test_the_operators_image_installs_what_the_operator_imports_and_no_torch():
     command = [sys.executable, ROOT / "containers/requirements.py", "operator", ROOT / "pyproject.toml"]
     installed = set(re.findall(r"^[\w-]+", subprocess.check_output(command, text=True), re.MULTILINE))
 
+    # The parts of the runtime that the operator loads count too.
+    roots = [f"splitserve_operator.{name}" for name in ("cli", "controller.process", "local.render", "resource.files")]
+    code = f"import sys, {', '.join(roots)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     modules = set()
-    for path in (ROOT / "operator").rglob("*.py"):
-        if path.parent.name != "local":
-            for node in ast.walk(ast.parse(path.read_text())):
+    for name in loaded:
+        if name.startswith("splitserve"):
+            for node in ast.walk(ast.parse(Path(importlib.util.find_spec(name).origin).read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     modules.add(getattr(node, "module", node.names[0].name).partition(".")[0])
     providers = importlib.metadata.packages_distributions()
