@@ -1,16 +1,13 @@
-import argparse
-
 import pytest
 
 from splitserve.errors import OptionError
-from splitserve.options import RouterOptions, ServeOptions, add_flags, flatten, from_mapping, from_namespace, to_argv
+from splitserve.launch import serve
+from splitserve.options import RouterOptions, ServeOptions, flatten, from_mapping, to_argv
 from splitserve.options.parsing import declared_options
 
 
 def parse(argv):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, ServeOptions)
-    return from_namespace(ServeOptions, parser.parse_args(argv))
+    return from_mapping(ServeOptions, serve.build_parser().read(argv)[1])
 
 
 def test_flags_become_typed_values_and_the_rest_keep_their_defaults():
@@ -43,6 +40,11 @@ def test_yamls_null_is_the_choice_named_null():
         ({"dtype": "int3"}, "expected one of auto, bfloat16"),
         ({"chunked_prefill_size": 0}, "must be positive, or -1"),
         ({"cuda_graph_bs": [1, 0]}, "--cuda-graph-bs"),
+        ({"json_model_override_args": "[1]"}, "--json-model-override-args: .* expected a JSON object"),
+        ({"json_model_override_args": '{"a": NaN}'}, "--json-model-override-args: .* is not valid"),
+        ({"bucket_time_to_first_token": [1, "inf"]}, "--bucket-time-to-first-token: expected 1 to 256 finite"),
+        ({"prompt_tokens_buckets": [100, 200]}, "--prompt-tokens-buckets: expected `default`, `custom`"),
+        ({"prompt_tokens_buckets": ["tse", 1, 1e300, 8]}, "--prompt-tokens-buckets: expected"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_flags_name(values, message):
@@ -64,6 +66,8 @@ def test_a_command_line_gives_back_the_options_that_it_was_made_from():
         "disable_cuda_graph": "true",
         "disable_radix_cache": False,
         "revision": None,
+        "json-model-override-args": {"rope_scaling": {"factor": 2.0}},
+        "prompt_tokens_buckets": ["custom", 10, 20],
         "api_key": "sesame",
     }
     options = from_mapping(ServeOptions, values)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from splitserve.options import ServeOptions, to_argv
+from splitserve.options import RouterOptions, ServeOptions, to_argv
 from splitserve.protocol.service import ROLE_LABEL, SERVICE_STATE_KEY, ServiceState, WorkerAddress
 from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.local.machine import Machine, claim_port
@@ -15,6 +15,7 @@ from splitserve_operator.manifests import Manifest, label_of
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
 from splitserve_operator.objects.workers import SLOT_LABEL
+from splitserve_operator.resource.options import router_options
 from splitserve_operator.resource.spec import ServiceSpec
 
 
@@ -64,6 +65,7 @@ class Launcher:
             f"--port={port}",
             f"--cluster-secret-file={self._folder / CLUSTER_SECRET_KEY}",
             f"--service-file={self._folder / SERVICE_STATE_KEY}",
+            *to_argv(RouterOptions, router_options(self._spec)),
         ]
         env = _environment(self._spec.router.pod.env, self._machine.num_cores)
         return Process("router", argv, env, port, self._folder)

@@ -2,12 +2,13 @@
 
 import msgspec
 
-from splitserve.options import HttpOptions
+from splitserve.options import HttpOptions, RouterOptions, to_argv
 from splitserve.protocol.service import HTTP_PORT_NAME, SERVICE_STATE_KEY, ServiceState
 from splitserve_operator.manifests import Manifest, name_of
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION
 from splitserve_operator.objects.service import Service, part_name, selector_for
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
+from splitserve_operator.resource.options import router_options
 
 ROUTER = "router"
 _API_KEY_FOLDER = "/var/run/splitserve/api"
@@ -55,6 +56,7 @@ def _router_template(service: Service, secret_uid: str) -> Manifest:
         f"--cluster-secret-file={SECRET_FOLDER}/{CLUSTER_SECRET_KEY}",
         f"--kubernetes-service={service.name}",
         f"--kubernetes-namespace={service.resource['metadata']['namespace']}",
+        *to_argv(RouterOptions, router_options(service.spec)),
     ]
     mounts = []
     if key := service.spec.router.api_key_secret_ref:

@@ -1,14 +1,12 @@
-"""Reads InferenceServices from YAML or JSON as people save it, and points at the line of a mistake."""
+"""Reads InferenceServices from YAML or JSON, and points at the line of a mistake."""
 
-import json
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from splitserve.errors import StartupError
+from splitserve.options.yaml_files import Loader, open_yaml, source_name
 from splitserve_operator.manifests import GROUP, Manifest
 from splitserve_operator.resource.errors import FieldPath, InvalidResource
 from splitserve_operator.resource.validation import checked_spec, refuse_unknown_fields
@@ -21,83 +19,21 @@ _METADATA_FIELDS = (
 )
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads as Kubernetes does: keys and dates are text, and a key may not repeat."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} appears twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
-
-    def construct_text(self, node: Any) -> str:
-        try:
-            # JSON escapes an emoji as two halves, which PyYAML leaves apart.
-            return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
-        except UnicodeDecodeError:
-            raise yaml.MarkedYAMLError(problem="an escape is half a character", problem_mark=node.start_mark) from None
-
-
-for _tag in ("str", "timestamp", "value"):  # the last is a lone `=`
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_text)
-
-
 def read_services(file: str, settings: Settings) -> list[Manifest]:
     """Every InferenceService in `file` (`-` is standard input), each of them valid. Other kinds are skipped."""
-    source = "standard input" if file == "-" else file
-    text = _read_text(file, source)
-    try:
-        return _parse_services(text, source, settings)
-    except StartupError as error:
-        if (position := text.find("\N{NO-BREAK SPACE}")) < 0:
-            raise
-        # Text copied from a web page has these, and no editor shows them.
-        line = text.count("\n", 0, position) + 1
-        raise StartupError(
-            f"{error} (line {line} has a no-break space, which YAML does not take for a space)"
-        ) from None
-
-
-def _parse_services(text: str, source: str, settings: Settings) -> list[Manifest]:
-    services = []
-    try:
-        for document, node in _documents(text):
+    source, services = source_name(file), []
+    with open_yaml(file) as loader:
+        for document, node in _documents(loader):
             if _is_service(document):
                 _check(document, node, source, settings)
                 services.append(document)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise StartupError(f"{source}{line}: not valid YAML: {error.problem}{opened}") from None
-    except yaml.YAMLError as error:
-        raise StartupError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
-    if not services:
-        raise StartupError(f"{source}: no document has `kind: InferenceService` and an apiVersion of {GROUP}")
+        if not services:
+            raise StartupError(f"{source}: no document has `kind: InferenceService` and an apiVersion of {GROUP}")
     return services
 
 
-def _read_text(file: str, source: str) -> str:
-    try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"cannot read {source}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{source}:{line}: not valid {error.encoding}; save the file as UTF-8") from None
-    try:
-        json.loads(text)
-    except ValueError:
-        return text
-    return text.replace("\t", " ")  # JSON is YAML, except that it may be indented with tabs
-
-
-def _documents(text: str) -> Iterator[tuple[Any, yaml.Node]]:
+def _documents(loader: Loader) -> Iterator[tuple[Any, yaml.Node]]:
     """Each document with its syntax tree. A list, or a `kind: List` from `kubectl get`, stands for its items."""
-    loader = _Loader(text)
     while loader.check_node():
         node = loader.get_node()
         assert node is not None

@@ -1,13 +1,15 @@
 """Checks a resource's `options` against the runtime's own option model."""
 
+from dataclasses import fields
 from typing import Any
 
 from splitserve.errors import OptionError
-from splitserve.options import ServeOptions, flatten, from_mapping, to_argv
-from splitserve.options.parsing import canonical_name
+from splitserve.options import MetricsOptions, RequestLogOptions, ServeOptions, from_mapping, to_argv
+from splitserve.options.parsing import canonical_name, checked_value
 from splitserve_operator.resource.errors import InvalidResource
 from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 
+_ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions) for field in fields(group)}
 _WIRED = "the operator connects the pods itself"
 _WORKER_KEY = "the workers' key is in the service's Secret"
 _OWNED_BY_OPERATOR = {
@@ -35,11 +37,17 @@ def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
     """The options that the user set for `role`, with one spelling for each name and each value."""
     given = _by_canonical_name(spec.runtime.options, "runtime") | _by_canonical_name(spec.roles[role].options, role)
     try:
-        values = flatten(from_mapping(ServeOptions, given | {"model_path": spec.model.uri}))
+        from_mapping(ServeOptions, given | {"model_path": spec.model.uri})
     except OptionError as error:
         section = role if spec.roles[role].options else "runtime"
         raise InvalidResource(("spec", section, "options"), str(error)) from None
-    return {name: values[name] for name in sorted(given)}
+    return {name: checked_value(ServeOptions, name, given[name]) for name in sorted(given.keys() - _ABOUT_CLIENTS)}
+
+
+def router_options(spec: ServiceSpec) -> dict[str, Any]:
+    """Those of the whole service that concern its clients' requests, which only the router sees."""
+    given = _by_canonical_name(spec.runtime.options, "runtime")
+    return {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS}
 
 
 def _by_canonical_name(options: dict[str, Any], section: str) -> dict[str, Any]:
@@ -49,6 +57,8 @@ def _by_canonical_name(options: dict[str, Any], section: str) -> dict[str, Any]:
             name = canonical_name(ServeOptions, spelling)
             if name in _OWNED_BY_OPERATOR:
                 raise OptionError(f"cannot be set here: {_OWNED_BY_OPERATOR[name]}")
+            if name in _ABOUT_CLIENTS and section != "runtime":
+                raise OptionError("cannot be set here: it concerns the router, so use spec.runtime.options")
             if name in checked:
                 raise OptionError("is set twice, under two spellings")
             to_argv(ServeOptions, {name: value})

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from splitserve.errors import OptionError
-from splitserve.launch.command import FlagParser, configure_logging, hide_torch, run_command
+from splitserve.launch.command import configure_logging, hide_torch, run_command
+from splitserve.launch.flags import OptionParser
 from splitserve.launch.listener import Listener
-from splitserve.options import RouterOptions, add_flags, from_namespace
+from splitserve.options import RouterOptions, from_mapping
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, fixed_workers, is_worker_url, watch_file
 
@@ -18,8 +19,8 @@ def main(argv: Sequence[str]) -> int:
     return run_command(COMMAND, lambda: _route(argv))
 
 
-def build_parser() -> FlagParser:
-    parser = FlagParser(COMMAND, description="Serve the API over several workers.")
+def build_parser() -> OptionParser:
+    parser = OptionParser(COMMAND, "Serve the API over several workers.", RouterOptions)
     add = parser.add_argument_group("workers").add_argument
     add(
         "--prefill",
@@ -38,13 +39,12 @@ def build_parser() -> FlagParser:
     )
     add("--kubernetes-service", metavar="NAME", help="The InferenceService whose pods are the workers.")
     add("--kubernetes-namespace", metavar="NAME", help="That service's namespace.")
-    add_flags(parser, RouterOptions)
     return parser
 
 
 def _route(argv: Sequence[str]) -> None:
-    flags = build_parser().parse_args(argv)
-    options = from_namespace(RouterOptions, flags)
+    flags, values = build_parser().read(argv)
+    options = from_mapping(RouterOptions, values)
     hints = _named_workers(flags)
     states = _worker_source(flags, list(hints))
     configure_logging(options.log)

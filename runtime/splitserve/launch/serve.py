@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from splitserve.engine.process import EngineProcess
-from splitserve.launch.command import FlagParser, configure_logging, hide_torch, run_command
+from splitserve.launch.command import configure_logging, hide_torch, run_command
+from splitserve.launch.flags import OptionParser
 from splitserve.launch.listener import Listener
-from splitserve.options import ServeOptions, add_flags, from_namespace
+from splitserve.options import ServeOptions, from_mapping
 
 COMMAND = "splitserve serve"
 
@@ -14,15 +15,16 @@ def main(argv: Sequence[str]) -> int:
     return run_command(COMMAND, lambda: _serve(argv))
 
 
-def build_parser() -> FlagParser:
-    parser = FlagParser(COMMAND, description="Serve one model, alone or as a router's worker.")
-    add_flags(parser, ServeOptions)
-    return parser
+def build_parser() -> OptionParser:
+    return OptionParser(COMMAND, "Serve one model, alone or as a router's worker.", ServeOptions)
 
 
 def _serve(argv: Sequence[str]) -> None:
-    options = from_namespace(ServeOptions, build_parser().parse_args(argv))
+    parser = build_parser()
+    _, values = parser.read(argv)
+    options = from_mapping(ServeOptions, values)
     configure_logging(options.log)
+    parser.warn_about(values)
     listener = Listener.open(options.http)
     process = EngineProcess(options, serve_peers=True)
     try:

@@ -1,6 +1,10 @@
 """Reads what a checkpoint says about itself, and settles it with the user's options."""
 
+import json
+import logging
+import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
@@ -10,6 +14,9 @@ from splitserve.loading.source import ModelSource
 from splitserve.models.families import decoder_shape, supported_architecture
 from splitserve.options import ModelOptions
 
+logger = logging.getLogger(__name__)
+
+LONGER_CONTEXT_VARIABLE = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -25,20 +32,39 @@ class ModelConfig:
     dtype: torch.dtype
     context_length: int
     eos_token_ids: list[int]
+    overrides: str = "{}"  # of config.json, in a canonical form; they are part of the model's identity
 
 
 def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
     """Refuses an unsupported model here, before its weights are downloaded."""
-    settings = source.read_json("config.json")
+    own_settings, overrides = source.read_json("config.json"), json.loads(options.json_model_override_args)
+    settings = _overridden(own_settings, overrides)
     supported_architecture(settings.get("architectures"))
     try:
         config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers' validators share no base class
-        raise StartupError(f"config.json of {source.name} is not valid: {' '.join(str(error).split())}") from None
+        subject = f"config.json of {source.name}" + (", with --json-model-override-args," if overrides else "")
+        raise StartupError(f"{subject} is not valid: {' '.join(str(error).split())}") from None
+    for name in overrides.keys() - own_settings.keys() - {"rope_scaling", "rope_theta", "torch_dtype"}:
+        if not hasattr(type(config), name):
+            logger.warning("--json-model-override-args: the model has no setting %r", name)
     decoder_shape(config)
-    return ModelConfig(
-        config, _dtype(config, options), _context_length(config, options), _eos_token_ids(config, source)
-    )
+    dtype, context_length = _dtype(config, options), _context_length(config, options)
+    return ModelConfig(config, dtype, context_length, _eos_token_ids(config, source), options.json_model_override_args)
+
+
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Model cards advise the old names of settings, whichever names their config.json has."""
+    merged = settings | overrides
+    if "torch_dtype" in overrides:
+        merged.pop("dtype", None)
+    if "rope_parameters" in overrides:
+        merged.pop("rope_scaling", None)
+    elif isinstance(rope := settings.get("rope_parameters"), dict) and {"rope_scaling", "rope_theta"} & set(overrides):
+        scaling = dict(merged.pop("rope_parameters"))
+        theta = {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in rope else {}
+        merged = theta | {"rope_scaling": scaling} | merged
+    return merged
 
 
 def _dtype(config: PreTrainedConfig, options: ModelOptions) -> torch.dtype:
@@ -54,7 +80,12 @@ def _context_length(config: PreTrainedConfig, options: ModelOptions) -> int:
     if rope.get("rope_type") == "yarn":  # Qwen's cards have users add YaRN and leave the length as it is
         limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
     if options.context_length is not None and options.context_length > limit:
-        raise StartupError(f"--context-length {options.context_length} is above the model's own, {limit}")
+        excess = f"--context-length {options.context_length} is above the model's own, {limit}"
+        if not (options.allow_longer_context or os.environ.get(LONGER_CONTEXT_VARIABLE, "").lower() in ("1", "true")):
+            raise StartupError(f"{excess}; if worse answers beyond that are acceptable, add --allow-longer-context")
+        if rope.get("rope_type") == "dynamic":
+            raise StartupError(f"{excess}, beyond which its dynamic RoPE scaling would outdate the cached KV")
+        logger.warning("%s", excess)
     return options.context_length or limit
 
 

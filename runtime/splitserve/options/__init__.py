@@ -16,6 +16,7 @@ from splitserve.options.groups import (
     ServeOptions,
 )
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
+from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
 
 __all__ = [
     "ClusterOptions",
@@ -24,7 +25,9 @@ __all__ = [
     "HealthOptions",
     "HttpOptions",
     "LogOptions",
+    "MetricsOptions",
     "ModelOptions",
+    "RequestLogOptions",
     "Role",
     "RouterOptions",
     "RoutingOptions",

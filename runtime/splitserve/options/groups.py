@@ -1,12 +1,15 @@
 """The options of `splitserve serve`, grouped by the part that reads them."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
 from splitserve.errors import OptionError
 from splitserve.options.parsing import option
+from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, ForeignFlag
+from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
 
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -16,6 +19,10 @@ Fraction = Annotated[float, Meta(gt=0, le=1)]
 AttentionBackend = Literal["triton", "cudnn", "torch_native"]
 SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random"]
 Role = Literal["unified", "prefill", "decode"]
+ToolCallParser = Literal[
+    "llama3", "pythonic", "qwen", "qwen25", "hermes", "qwen3_coder", "mistral", "deepseekv3", "deepseekv31"
+]
+ReasoningParser = Literal["deepseek-r1", "deepseek-v3", "qwen3", "qwen3-thinking", "glm45", "kimi", "mistral"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,11 @@ class ModelOptions:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of weights, activations and KV. `auto` takes the checkpoint's."
     )
-    context_length: Count | None = option(None, "The most tokens in a prompt plus its answer, if below the model's.")
+    context_length: Count | None = option(None, "The most tokens in a prompt plus its answer. Default: the model's.")
+    allow_longer_context: bool = option(
+        False, "Accept a --context-length above the model's own, beyond which its answers degrade."
+    )
+    json_model_override_args: str = option("{}", "Settings that replace those of config.json.", is_json=True)
 
 
 @dataclass(frozen=True)
@@ -45,12 +56,25 @@ class RunnerOptions:
     attention_backend: AttentionBackend | None = option(
         None,
         "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton.",
+        stand_ins=ATTENTION_BACKENDS,
     )
-    prefill_attention_backend: AttentionBackend | None = option(None, "The same, for prefill alone.")
-    decode_attention_backend: Literal["triton", "torch_native"] | None = option(None, "The same, for decode alone.")
-    disable_cuda_graph: bool = option(False, "Launch each kernel from Python instead of replaying CUDA graphs.")
-    cuda_graph_max_bs: Count | None = option(None, "The largest decode batch that gets a CUDA graph.")
-    cuda_graph_bs: tuple[Count, ...] | None = option(None, "The exact decode batch sizes that get CUDA graphs.")
+    prefill_attention_backend: AttentionBackend | None = option(
+        None, "The same, for prefill alone.", stand_ins=ATTENTION_BACKENDS
+    )
+    decode_attention_backend: Literal["triton", "torch_native"] | None = option(
+        None, "The same, for decode alone.", stand_ins=ATTENTION_BACKENDS
+    )
+    disable_cuda_graph: bool = option(
+        False,
+        "Launch each kernel from Python instead of replaying CUDA graphs.",
+        aliases=("disable_decode_cuda_graph",),
+    )
+    cuda_graph_max_bs: Count | None = option(
+        None, "The largest decode batch that gets a CUDA graph.", aliases=("cuda_graph_max_bs_decode",)
+    )
+    cuda_graph_bs: tuple[Count, ...] | None = option(
+        None, "The exact decode batch sizes that get CUDA graphs.", aliases=("cuda_graph_bs_decode",)
+    )
 
     def __post_init__(self) -> None:
         if self.page_size & (self.page_size - 1):
@@ -76,6 +100,30 @@ class SchedulerOptions:
     def __post_init__(self) -> None:
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
             raise OptionError(f"--chunked-prefill-size: {self.chunked_prefill_size} must be positive, or -1")
+
+
+@dataclass(frozen=True)
+class GuidanceOptions:
+    grammar_backend: Literal["llguidance", "xgrammar", "outlines", "none"] = option(
+        "llguidance", "What enforces grammars. `xgrammar` is an extra, `outlines` gives the default, `none` refuses them."
+    )
+    grammar_compile_timeout: Seconds = option(30.0, "Seconds that a grammar gets to compile, its wait included.")
+    constrained_json_whitespace_pattern: str | None = option(
+        None, "A regex for the whitespace between the parts of JSON, with llguidance. Default: up to 32 characters."
+    )
+    constrained_json_disable_any_whitespace: bool = option(
+        False, "Keep JSON on one line, with a space after each comma and colon."
+    )
+    enable_custom_logit_processor: bool = option(False, "Let requests name a built-in or installed logit processor.")
+
+    def __post_init__(self) -> None:
+        if self.constrained_json_whitespace_pattern is None:
+            return
+        if self.constrained_json_disable_any_whitespace or self.grammar_backend == "xgrammar":
+            raise OptionError(
+                "--constrained-json-whitespace-pattern works neither with --grammar-backend xgrammar nor with "
+                "--constrained-json-disable-any-whitespace"
+            )
 
 
 @dataclass(frozen=True)
@@ -112,6 +160,18 @@ class FrontendOptions:
     served_model_name: str | None = option(None, "The model's name in the API. Default: the model path.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: take and return token ids alone.")
     chat_template: str | None = option(None, "A Jinja file to use instead of the model's chat template.")
+    sampling_defaults: Literal["model", "openai"] = option(
+        "model", "With `model`, a chat takes the sampling fields that it leaves out from generation_config.json."
+    )
+    random_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = option(
+        None, "Seeds the sequence from which requests without a seed draw theirs, in the order of their arrival."
+    )
+    tool_call_parser: ToolCallParser | None = option(
+        None, "The format of the model's tool calls. Default: the one in its chat template."
+    )
+    reasoning_parser: ReasoningParser | None = option(
+        None, "The format of the model's reasoning. Default: the one in its chat template, if any."
+    )
 
 
 @dataclass(frozen=True)
@@ -132,7 +192,9 @@ class HealthOptions:
 
 @dataclass(frozen=True)
 class LogOptions:
-    log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least level that is logged.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
+        "info", "The least level that is logged."
+    )
 
 
 @dataclass(frozen=True)
@@ -142,12 +204,17 @@ class ServeOptions:
     model: ModelOptions
     runner: RunnerOptions
     scheduler: SchedulerOptions
+    guidance: GuidanceOptions
     handoff: HandoffOptions
     cluster: ClusterOptions
     frontend: FrontendOptions
     http: HttpOptions
     health: HealthOptions
     log: LogOptions
+    request_log: RequestLogOptions
+    metrics: MetricsOptions
+
+    foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = FOREIGN_FLAGS
 
 
 @dataclass(frozen=True)
@@ -163,3 +230,7 @@ class RouterOptions:
     routing: RoutingOptions
     http: HttpOptions
     log: LogOptions
+    request_log: RequestLogOptions
+    metrics: MetricsOptions
+
+    foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = {}

@@ -1,32 +1,41 @@
 """Turns flags and mappings into option dataclasses, and back.
 
 A *root* is a dataclass whose fields are groups. A *group* is a dataclass whose fields are made by `option`. Users see
-one flat list of names: `page_size` is `--page-size` on the command line and either spelling in a mapping.
+one flat list of names: `page_size` is `--page-size` on the command line and either spelling in a mapping. A root also
+has `foreign_flags`: names that it knows from SGLang, and that set nothing.
 """
 
 import argparse
 import dataclasses
 import difflib
-import types
+import functools
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
-
-import msgspec
+from typing import Any, Literal, TypeVar
 
 from splitserve.errors import OptionError
+from splitserve.options.sglang import ABBREVIATIONS, ForeignFlag
+from splitserve.options.values import bare_type, flag_of, foreign_value, is_stand_in, option_value
 
 Root = TypeVar("Root")
 
 
-def option(default: Any, help: str, *, aliases: tuple[str, ...] = (), secret: bool = False) -> Any:
-    """Declare a field of a group. A default of `dataclasses.MISSING` makes it required."""
-    metadata = {"help": help, "aliases": aliases, "secret": secret}
+def option(
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    secret: bool = False,
+    is_json: bool = False,
+    stand_ins: tuple[str, ...] = (),
+) -> Any:
+    """Declare a field of a group. A default of `dataclasses.MISSING` makes it required.
+
+    With `is_json` it holds the text of a JSON object, and a mapping may give the object itself. `stand_ins` are values
+    of SGLang's that select the default, with a warning.
+    """
+    metadata = {"help": help, "aliases": aliases, "secret": secret, "is_json": is_json, "stand_ins": stand_ins}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def declared_options(root: type[Any]) -> Iterator[tuple[dataclasses.Field[Any], dataclasses.Field[Any]]]:
@@ -36,31 +45,44 @@ def declared_options(root: type[Any]) -> Iterator[tuple[dataclasses.Field[Any], 
             yield group, field
 
 
+def foreign_flags(root: type[Any]) -> list[ForeignFlag]:
+    return [flag for flag in _known_names(root).values() if isinstance(flag, ForeignFlag)]
+
+
 def canonical_name(root: type[Any], spelling: str) -> str:
-    """The field name that `spelling` stands for. An unknown one is refused, with the nearest known name."""
-    names = {
-        name: field.name for _, field in declared_options(root) for name in (field.name, *field.metadata["aliases"])
-    }
-    name = spelling.removeprefix("--").replace("-", "_")
-    if name in names:
-        return names[name]
-    nearest = difflib.get_close_matches(name, names, n=1)
-    hint = f"; did you mean {nearest[0].replace('_', '-')!r}?" if nearest else ""
-    raise OptionError(f"unknown option {spelling!r}{hint}")
+    """The name that `spelling` stands for. An unknown one is refused, with the nearest known name."""
+    return _look_up(root, spelling).name
+
+
+def checked_value(root: type[Any], spelling: str, value: Any) -> Any:
+    """One value on its own, in the one form that all its spellings share."""
+    known = _look_up(root, spelling)
+    return foreign_value(known, value) if isinstance(known, ForeignFlag) else option_value(known, value)
 
 
 def from_mapping(root: type[Root], values: Mapping[str, Any]) -> Root:
-    """Build and check `root`. Numbers and booleans may be given as strings."""
-    given = {canonical_name(root, spelling): value for spelling, value in values.items()}
+    """Build and check `root`. Numbers and booleans may be given as strings, and None selects the default."""
+    given = {canonical_name(root, name): checked_value(root, name, value) for name, value in values.items()}
     arguments: dict[str, dict[str, Any]] = {}
     for group, field in declared_options(root):
         group_arguments = arguments.setdefault(group.name, {})
-        if field.name in given:
-            group_arguments[field.name] = _convert(field, given[field.name])
+        if field.name in given and not is_stand_in(field, given[field.name]):
+            group_arguments[field.name] = given[field.name]
         elif field.default is dataclasses.MISSING:
             raise OptionError(f"{flag_of(field.name)} is required")
     group_types = typing.get_type_hints(root)
     return root(**{name: group_types[name](**group_arguments) for name, group_arguments in arguments.items()})
+
+
+def warnings_for(root: type[Any], values: Mapping[str, Any]) -> Iterator[str]:
+    """A line for each of `values` that is accepted, but does not do what it does in SGLang."""
+    for spelling, value in values.items():
+        known = _look_up(root, spelling)
+        if not isinstance(known, ForeignFlag):
+            if is_stand_in(known, value):
+                yield f"{flag_of(known.name)}: there is no {value} here, so the default is used"
+        elif known.treatment == "ignored" and not known.is_neutral(foreign_value(known, value)):
+            yield f"{flag_of(known.name)} has no effect: {known.reason}"
 
 
 def flatten(options: Any, *, with_secrets: bool = False) -> dict[str, Any]:
@@ -74,67 +96,72 @@ def flatten(options: Any, *, with_secrets: bool = False) -> dict[str, Any]:
 
 def add_flags(parser: argparse.ArgumentParser, root: type[Any]) -> None:
     """Give `parser` a flag per option. Only flags that the user passes reach the namespace."""
-    sections = {name: parser.add_argument_group(name) for name in typing.get_type_hints(root)}
+    sections = {group.name: parser.add_argument_group(group.name) for group in dataclasses.fields(root)}
     for group, field in declared_options(root):
         flags = [flag_of(name) for name in (field.name, *field.metadata["aliases"])]
-        value_type = _bare_type(field.type)
+        value_type = bare_type(field.type)
         settings: dict[str, Any] = {"help": describe(field).replace("%", "%%")}
         if value_type is bool:
             settings["action"] = "store_true"
         elif typing.get_origin(value_type) is Literal:
-            settings["metavar"] = "{" + ",".join(typing.get_args(value_type)) + "}"
+            settings["metavar"] = "{" + ",".join(map(str, typing.get_args(value_type))) + "}"
         elif typing.get_origin(value_type) is tuple:
             settings["nargs"] = "+"
+        elif field.metadata["is_json"]:
+            settings["metavar"] = "JSON"
         sections[group.name].add_argument(*flags, dest=field.name, default=argparse.SUPPRESS, **settings)
+    shapes: dict[str, dict[str, Any]] = {"nothing": {"action": "store_true"}, "value": {}, "values": {"nargs": "*"}}
+    for flag in foreign_flags(root):
+        parser.add_argument(flag_of(flag.name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shapes[flag.takes])
+
+
+def given_values(root: type[Any], namespace: argparse.Namespace) -> dict[str, Any]:
+    """What `add_flags` parsed, without the parser's other flags."""
+    return {name: value for name, value in vars(namespace).items() if name in _known_names(root)}
 
 
 def from_namespace(root: type[Root], namespace: argparse.Namespace) -> Root:
-    """Build `root` from what `add_flags` parsed, ignoring the parser's other flags."""
-    names = {field.name for _, field in declared_options(root)}
-    return from_mapping(root, {name: value for name, value in vars(namespace).items() if name in names})
+    return from_mapping(root, given_values(root, namespace))
 
 
 def to_argv(root: type[Any], values: Mapping[str, Any]) -> list[str]:
     """The command line that sets `values`, each checked on its own."""
-    fields = {field.name: field for _, field in declared_options(root)}
     argv: list[str] = []
     for spelling, raw_value in values.items():
-        field = fields[canonical_name(root, spelling)]
-        value = _convert(field, raw_value)
+        flag, value = flag_of(canonical_name(root, spelling)), checked_value(root, spelling, raw_value)
+        if raw_value is None or value is None or value is False or value == ():
+            continue
         if value is True:
-            argv.append(flag_of(field.name))
+            argv.append(flag)
         elif isinstance(value, tuple):
-            argv += [flag_of(field.name), *map(str, value)]
-        elif value is not None and value is not False:
+            items = [str(item) for item in value]
+            if any(item.startswith("-") for item in items):
+                raise OptionError(f"{flag}: an item of a list may not begin with a dash")
+            argv += [flag, *items]
+        else:
             # One word, so that a value which starts with a dash cannot pass for another flag.
-            argv.append(f"{flag_of(field.name)}={value}")
+            argv.append(f"{flag}={value}")
     return argv
 
 
 def describe(field: dataclasses.Field[Any]) -> str:
     """An option's help text, with its default."""
-    has_default = not any(field.default is nothing for nothing in (None, False, dataclasses.MISSING))
+    has_default = field.default != () and not any(field.default is no for no in (None, False, dataclasses.MISSING))
     return str(field.metadata["help"]) + (f" Default: {field.default}." if has_default else "")
 
 
-def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
-    value_type = _bare_type(field.type)
-    if typing.get_origin(value_type) is Literal:
-        # YAML reads the choice `null` as None.
-        value = "null" if value is None and "null" in typing.get_args(value_type) else value
-        expected = "expected one of " + ", ".join(typing.get_args(value_type))
-    else:
-        expected = None
-    try:
-        return msgspec.convert(value, field.type, strict=False)
-    except msgspec.ValidationError as error:
-        shown = "the value" if field.metadata["secret"] else repr(value)
-        raise OptionError(f"{flag_of(field.name)}: {shown} is not valid: {expected or error}") from None
+@functools.cache
+def _known_names(root: Any) -> dict[str, dataclasses.Field[Any] | ForeignFlag]:
+    options = {name: field for _, field in declared_options(root) for name in (field.name, *field.metadata["aliases"])}
+    return {**root.foreign_flags, **options}
 
 
-def _bare_type(annotation: Any) -> Any:
-    """`annotation` without its constraints and without `| None`."""
-    origin = typing.get_origin(annotation)
-    if origin is Annotated or origin in (typing.Union, types.UnionType):
-        return _bare_type(typing.get_args(annotation)[0])
-    return annotation
+def _look_up(root: type[Any], spelling: str) -> dataclasses.Field[Any] | ForeignFlag:
+    names = _known_names(root)
+    dashed = str(spelling).removeprefix("--").replace("_", "-")
+    name = ABBREVIATIONS.get(dashed, dashed).replace("-", "_")
+    if name in names:
+        return names[name]
+    nearest = difflib.get_close_matches(name, names, n=1)
+    hint = f"; did you mean {nearest[0].replace('_', '-')!r}?" if nearest else ""
+    raise OptionError(f"unknown option {spelling!r}{hint}")
