@@ -1,9 +1,9 @@
 """Sends a call's answers to an HTTP client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import msgspec
 from starlette.responses import Response
@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call, raise_if_failed
-from splitserve.frontend.errors import RequestError, error_of
+from splitserve.frontend.errors import RequestError
 from splitserve.frontend.query import Query
 from splitserve.frontend.service import Frontend
 
@@ -20,11 +20,16 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
+MAX_INLINE_RECORD_BYTES = 2**18  # a reply with more is written off the event loop
 DONE = b"data: [DONE]\n\n"
 
 
-class ReplyFormat(Protocol):
+class WholeFormat(Protocol):
     def whole(self, call: Call) -> object: ...
+
+
+class ReplyFormat(WholeFormat, Protocol):
+    """That of a route which can also stream."""
 
     def events(self, call: Call, answer: Answer) -> bytes:
         """What to stream now that `answer` has grown or finished; perhaps nothing."""
@@ -38,8 +43,8 @@ def event(payload: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
 
 
-def json_response(payload: object, status_code: int = 200) -> Response:
-    return Response(msgspec.json.encode(payload), status_code, media_type="application/json")
+def json_response(payload: object, status_code: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(payload), status_code, headers, media_type="application/json")
 
 
 def describe_error(error: RequestError) -> dict[str, Any]:
@@ -53,13 +58,26 @@ class CallResponse(Response):
     A stream's headers wait for its first token, so that whatever fails before then has a status code of its own.
     """
 
-    def __init__(self, frontend: Frontend, queries: Sequence[Query], reply_format: ReplyFormat) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        queries: Sequence[Query],
+        reply_format: WholeFormat,
+        *,
+        last_event: bytes = DONE,
+        outlives_client: bool = False,
+    ) -> None:
         super().__init__()
         self._frontend = frontend
         self._queries = queries
         self._format = reply_format
+        self._last_event = last_event
+        self._outlives_client = outlives_client
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._outlives_client:
+            await self._answer(scope, receive, send)
+            return
         answering = asyncio.create_task(self._answer(scope, receive, send))
         watching = asyncio.create_task(_wait_for_disconnect(receive))
         try:
@@ -72,27 +90,42 @@ class CallResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._frontend.call(self._queries) as call:
-            if self._queries[0].stream_interval is None:
-                await call.wait()
-                await json_response(self._format.whole(call))(scope, receive, send)
+            if self._queries[0].is_streaming:
+                await self._stream(call, cast(ReplyFormat, self._format), send)
+                return
+            await call.wait()
+            if sum(map(_count_record_bytes, call.answers)) > MAX_INLINE_RECORD_BYTES:
+                response = await asyncio.to_thread(self._whole, call)
             else:
-                await self._stream(call, send)
+                response = self._whole(call)
+            await response(scope, receive, send)
 
-    async def _stream(self, call: Call, send: Send) -> None:
+    def _whole(self, call: Call) -> Response:
+        return json_response(self._format.whole(call))
+
+    async def _stream(self, call: Call, reply_format: ReplyFormat, send: Send) -> None:
         has_started = False
         async for answer in call:
             if not has_started:
                 raise_if_failed(answer)
                 await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
                 has_started = True
-            if answer.finish is not None and answer.finish.reason == "error":
-                ending = self._format.failure_events(answer, error_of(answer.finish))
+            if answer.finish is not None and (error := answer.error):
+                ending = reply_format.failure_events(answer, error)
                 break
-            if events := self._format.events(call, answer):
+            if answer.generation.record_bytes and _count_record_bytes(answer) > MAX_INLINE_RECORD_BYTES:
+                events = await asyncio.to_thread(reply_format.events, call, answer)
+            else:
+                events = reply_format.events(call, answer)
+            if events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         else:
-            ending = self._format.closing_events(call)
-        await send({"type": "http.response.body", "body": ending + DONE})
+            ending = reply_format.closing_events(call)
+        await send({"type": "http.response.body", "body": ending + self._last_event})
+
+
+def _count_record_bytes(answer: Answer) -> int:
+    return len(answer.generation.records) + len(answer.first_sample.prompt_records)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -1,20 +1,27 @@
 """The answers to one call of the API, read as they grow."""
 
 import asyncio
+import dataclasses
 import functools
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
-from splitserve.frontend.answer import Answer
+from splitserve.frontend.answer import Answer, LookAhead
+from splitserve.frontend.arrivals import is_meant
 from splitserve.frontend.catalog import ServedModel
-from splitserve.frontend.errors import error_of
 from splitserve.frontend.metrics import RequestMetrics
+from splitserve.frontend.pairing import Order
 from splitserve.frontend.query import Query
-from splitserve.protocol.messages import Finish, GenerationRequest
+from splitserve.frontend.requests import looks_ahead
+from splitserve.protocol.messages import Finish, GenerationRequest, Sampling
 from splitserve.routing.dispatch import Dispatcher
+from splitserve.routing.generation import Generation
+from splitserve.routing.link import EngineLink
+from splitserve.routing.placement import Affinity
 
 UNSTREAMED_REPORT_INTERVAL = 64  # also the most tokens that a lost engine takes with it
+ABORTED = Finish(reason="abort", message="Aborted.")
 
 
 class Call:
@@ -24,11 +31,12 @@ class Call:
     """
 
     def __init__(self, model: ServedModel, dispatcher: Dispatcher, metrics: RequestMetrics, arrived_at: float) -> None:
+        self.model = model
         self.model_name = model.name
         self.created = int(time.time())
         self.answers: list[Answer] = []
         self.num_prompt_tokens = 0  # each prompt counts once, whatever its number of samples
-        self._model = model
+        self.before_finish: Callable[[Answer], Awaitable[None]] | None = None  # the reader sees an end after this
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._arrived_at = arrived_at
@@ -42,25 +50,44 @@ class Call:
     def num_cached_tokens(self) -> int:
         return sum(answer.num_cached_tokens for answer in self._first_samples)
 
-    def start(self, query: Query, samples: Sequence[GenerationRequest]) -> None:
-        # A stop string must be seen as soon as it is there, or the engine would run on in vain.
-        report_interval = query.stream_interval or (1 if query.sampling.stop else UNSTREAMED_REPORT_INTERVAL)
-        fingerprint = self._model.info.model_fingerprint
-        for sample_index, request in enumerate(samples):
-            index = len(self.answers)
-            rid = query.rid if len(samples) == 1 else f"{query.rid}_{sample_index}"
+    def start(self, query: Query, orders: Sequence[Order], affinity: Affinity) -> None:
+        """Start a prompt's samples."""
+        first_index, first_sample = len(self.answers), None
+        rids = query.answer_ids
+        answer_type = LookAhead if looks_ahead(query) else Answer
+        for index, (request, handoff) in enumerate(orders, first_index):
+            on_progress = functools.partial(self._note_change, index)
+            if len(orders) > 1 and request.inspection and request.inspection.prompt_position:
+                on_progress = functools.partial(self._note_changes, range(index, index + len(orders)))
             generation = self._dispatcher.start(
-                request, fingerprint, report_interval, functools.partial(self._note_change, index)
+                request, self.model.info, self._report_interval(query), on_progress, affinity, handoff
             )
-            self.answers.append(Answer(index, rid, query, generation, self._model.tokenizer, self._arrived_at))
-        self._first_samples.append(self.answers[-len(samples)])
-        self._num_unfinished += len(samples)
-        self.num_prompt_tokens += len(samples[0].prompt_ids)
+            first_sample = first_sample or generation
+            rid = rids[index - first_index]
+            self.answers.append(answer_type(index, rid, query, self.model, generation, first_sample, self._arrived_at))
+        self._first_samples.append(self.answers[first_index])
+        self._num_unfinished += len(orders)
+        self.num_prompt_tokens += self.answers[first_index].num_prompt_tokens
 
-    def end(self, finish: Finish, rid: str | None = None) -> None:
+    def start_aborted(self, query: Query) -> None:
+        """Answer a prompt that was aborted before it had been tokenized."""
+        request = GenerationRequest(prompt_ids=[], sampling=Sampling(), max_new_tokens=0)
+        generation = Generation("", request, self.model.info, 1, lambda: None, Affinity(), None, 0, None, finish=ABORTED)
+        query = dataclasses.replace(query, inspection=None)
+        for index, rid in enumerate(query.answer_ids, len(self.answers)):
+            self.answers.append(Answer(index, rid, query, self.model, generation, generation, self._arrived_at))
+            self._num_unfinished += 1
+            self._note_change(index)
+
+    def end(self, finish: Finish, rid: str | None = None, link: EngineLink | None = None) -> None:
+        """End the answers that `rid` stands for, and with `link` only those which that engine gives."""
         for answer in self.answers:
-            if rid is None or answer.rid == rid or answer.rid.startswith(f"{rid}_"):
-                self._dispatcher.end(answer.generation, finish)
+            route = answer.generation.route
+            if is_meant(answer.rid, rid) and (link is None or (route is not None and route.answerer is link)):
+                self.end_answer(answer, finish)
+
+    def end_answer(self, answer: Answer, finish: Finish) -> None:
+        self._dispatcher.end(answer.generation, finish)
 
     def close(self) -> None:
         """The reader has left: abort what it did not wait for."""
@@ -85,14 +112,24 @@ class Call:
             index, _ = self._changed.popitem(last=False)
             answer = self.answers[index]
             if self._advance(answer):
+                if answer.finish is not None and self.before_finish is not None:
+                    await self.before_finish(answer)
                 return answer
         raise StopAsyncIteration
+
+    def _report_interval(self, query: Query) -> int:
+        if query.is_streaming:
+            return query.sampling.stream_interval or self.model.options.stream_interval
+        # A stop must be seen as soon as it is there, or the engine would run on in vain.
+        return 1 if query.sampling.stops_on_text else UNSTREAMED_REPORT_INTERVAL
 
     def _advance(self, answer: Answer) -> bool:
         """Whether there is anything new to tell."""
         if answer.finish is not None:
             return False
         num_tokens_before, read_before_at = answer.num_tokens, answer.read_at
+        if not num_tokens_before and self._awaits_prompt_records(answer):
+            return False
         if len(answer.generation.output_ids) == num_tokens_before and answer.generation.finish is None:
             return False
         answer.advance()
@@ -103,6 +140,20 @@ class Call:
             self._metrics.count_request(answer, is_aborted=answer.finish.reason in ("abort", "error"))
         return True
 
+    def _awaits_prompt_records(self, answer: Answer) -> bool:
+        """No sample shows a token before the first has them all. If that one ends without them, so do the others."""
+        source, generation = answer.first_sample, answer.generation
+        if not source.lacks_prompt_records:
+            return False
+        if source.finish is not None:
+            self._dispatcher.end(generation, source.finish)
+            generation.finish = source.finish
+        return generation.finish is None or generation.finish.reason in ("stop", "length")
+
+    def _note_changes(self, indices: range) -> None:
+        for index in indices:
+            self._note_change(index)
+
     def _note_change(self, index: int) -> None:
         self._changed[index] = None
         if self._wakeup is not None and not self._wakeup.done():
@@ -110,5 +161,5 @@ class Call:
 
 
 def raise_if_failed(answer: Answer) -> None:
-    if answer.finish is not None and answer.finish.reason == "error":
-        raise error_of(answer.finish)
+    if answer.finish is not None and (error := answer.error):
+        raise error

@@ -1,17 +1,20 @@
 """The models that the linked engines serve. During a rollout there are two, each with its own tokenizer."""
 
 import asyncio
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
 import xxhash
 
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.query import Limits, Query, build_requests
+from splitserve.frontend.preferences import read_preferences
 from splitserve.frontend.tokenizer import Tokenizer, import_auto_tokenizer
-from splitserve.protocol.messages import FrontendBundle, GenerationRequest, ModelInfo
+from splitserve.options import FrontendOptions
+from splitserve.protocol.messages import FrontendBundle, ModelInfo
 from splitserve.routing.link import EngineLink
 
 
@@ -20,23 +23,32 @@ class ServedModel:
     name: str
     info: ModelInfo
     tokenizer: Tokenizer | None
+    options: FrontendOptions
+    preferences: Mapping[str, Any]  # sampling fields, for requests that leave them out
 
-    def requests_for(self, query: Query, limits: Limits) -> list[GenerationRequest]:
-        if query.needs_text:
-            self._require_tokenizer(query.names.prompt)
-        if query.sampling.stop:
-            self._require_tokenizer(query.names.sampling_prefix + "stop")
-        if isinstance(query.prompt, list):
-            prompt_ids = query.prompt
-        else:
-            tokenizer = self._require_tokenizer(query.names.prompt)
-            prompt_ids = tokenizer.encode(query.prompt, query.names.prompt, limits.on_some_engine)
-        return build_requests(query, prompt_ids, self.info, limits)
-
-    def _require_tokenizer(self, field: str) -> Tokenizer:
+    def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise BadRequestError(field, "needs a tokenizer, and the model runs with --skip-tokenizer-init")
         return self.tokenizer
+
+
+# For the answers to a request that is aborted before any model has been chosen for it.
+NO_MODEL = ServedModel(
+    "",
+    ModelInfo(
+        model_path="",
+        model_type="",
+        architectures=[],
+        vocab_size=0,
+        context_length=0,
+        eos_token_ids=[],
+        model_fingerprint="",
+        kv_fingerprint="",
+    ),
+    None,
+    FrontendOptions(),
+    {},
+)
 
 
 class Catalog:
@@ -58,9 +70,12 @@ class Catalog:
         if not bundle.options.skip_tokenizer_init:
             tokenizer = await asyncio.get_running_loop().run_in_executor(self._loader, self._tokenizer_for, bundle)
         name = bundle.options.served_model_name or link.info.model.model_path
-        self.latest = self._models[link] = ServedModel(name, link.info.model, tokenizer)
+        preferences = read_preferences(bundle.options.preferred_sampling_params)
+        self.latest = self._models[link] = ServedModel(name, link.info.model, tokenizer, bundle.options, preferences)
 
     def model_of(self, link: EngineLink) -> ServedModel:
+        if self._models[link].info is not link.info.model:  # its weights have been updated
+            self._models[link] = replace(self._models[link], info=link.info.model)
         return self._models[link]
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Tokens to text, one at a time, never splitting a character."""
 
+import functools
 from collections.abc import Sequence
 
 import tokenizers
@@ -10,14 +11,26 @@ MAX_PENDING_TOKENS = 64
 
 
 class Detokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, prompt_ids: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        kept_ids: frozenset[int] = frozenset(),
+    ) -> None:
+        """`kept_ids` are special tokens that are never skipped."""
         self._backend = backend
-        self._skip_special_tokens = skip_special_tokens
-        self._stream = DecodeStream(self._context(prompt_ids), skip_special_tokens)
+        # The backend skips all or none, so with some to keep, the others never reach it.
+        self._skip_special_tokens = skip_special_tokens and not kept_ids
+        self._skipped_ids = _special_ids(backend) - kept_ids if skip_special_tokens and kept_ids else frozenset()
+        self._stream = DecodeStream(self._context(prompt_ids), self._skip_special_tokens)
         self._pending_ids: list[int] = []  # those that have given no text yet
 
     def step(self, token_id: int) -> str:
         """The text that `token_id` completes."""
+        if token_id in self._skipped_ids:
+            return ""
         try:
             text = self._stream.step(self._backend, token_id)
         except Exception:  # the only type that tokenizers raises, here when a stray byte spoils text already given
@@ -49,3 +62,8 @@ class Detokenizer:
     def _decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=self._skip_special_tokens)
         return text
+
+
+@functools.lru_cache(maxsize=4)
+def _special_ids(backend: tokenizers.Tokenizer) -> frozenset[int]:
+    return frozenset(token_id for token_id, token in backend.get_added_tokens_decoder().items() if token.special)

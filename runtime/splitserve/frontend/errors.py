@@ -2,6 +2,8 @@
 
 from splitserve.protocol.messages import Finish
 
+RETRY_AFTER_S = 1
+
 
 class RequestError(Exception):
     """Has the HTTP status that stands for it, and the field at fault if there is one."""
@@ -10,6 +12,10 @@ class RequestError(Exception):
         super().__init__(message)
         self.status_code = status_code
         self.field = field
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"retry-after": str(RETRY_AFTER_S)} if self.status_code == 503 else {}
 
 
 class BadRequestError(RequestError, ValueError):

@@ -9,6 +9,7 @@ import msgspec
 from splitserve.frontend.errors import BadRequestError
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
+Item = TypeVar("Item")
 
 # Fields that would change the result and are not implemented, each with the values that change nothing. Null is one.
 Unsupported = Mapping[str, tuple[object, ...]]
@@ -32,9 +33,18 @@ def read_fields(values: Mapping[str, Any], struct: type[Fields], unsupported: Un
         raise _explain(str(error), prefix) from None
 
 
+def per_prompt(field: str, value: Item | list[Item], num_prompts: int) -> list[Item]:
+    """A field that holds one value for all prompts, or a list with one for each."""
+    if not isinstance(value, list):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        raise BadRequestError(field, f"has {len(value)} entries for {num_prompts} prompts")
+    return value
+
+
 def _refuse_unless_neutral(field: str, value: object, neutral_values: tuple[object, ...]) -> None:
-    per_prompt = value if isinstance(value, list) else [value]
-    if not all(_is_neutral(item, neutral_values) for item in per_prompt):
+    items = value if isinstance(value, list) else [value]
+    if not all(_is_neutral(item, neutral_values) for item in items):
         advice = f" or set it to {msgspec.json.encode(neutral_values[0]).decode()}" if neutral_values else ""
         raise BadRequestError(field, f"not supported; leave it out{advice}")
 
@@ -55,5 +65,5 @@ def _explain(message: str, prefix: str) -> BadRequestError:
     if named := _NAMED.fullmatch(problem):
         path = f"{path}.{named['name']}".removeprefix(".")
         problem = "required" if "missing" in problem.split("`")[0] else "unknown field"
-    field = (prefix + path).removesuffix(".")[:_MAX_SHOWN_CHARS]
+    field = (prefix + path).removesuffix(".").removesuffix("[...]")[:_MAX_SHOWN_CHARS]
     return BadRequestError(field or None, problem[0].lower() + problem[1:_MAX_SHOWN_CHARS])

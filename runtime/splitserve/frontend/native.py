@@ -1,146 +1,190 @@
-"""SGLang's own request and reply format, which `/generate` and the offline engine share."""
+"""SGLang's own request format, which `/generate` and the offline engine share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from splitserve.frontend.answer import Answer
-from splitserve.frontend.call import Call
+from splitserve.frontend.embeds import Embeds, split_embeds
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.fields import Unsupported, read_fields
+from splitserve.frontend.fields import Unsupported, per_prompt, read_fields
+from splitserve.frontend.native_replies import Extras, NativeReplies
 from splitserve.frontend.query import (
     UNSUPPORTED_EVERYWHERE,
-    UNSUPPORTED_SAMPLING,
     FieldNames,
     Query,
     Rid,
-    SamplingFields,
-    TokenCount,
-    TokenId,
     check_batch_size,
     new_rid,
     split_prompts,
 )
-from splitserve.protocol.messages import Finish
-
-Item = TypeVar("Item")
+from splitserve.frontend.sampling import UNSUPPORTED_SAMPLING, SamplingParams, TokenCount, TokenId
+from splitserve.frontend.serving import Serving, read_serving
+from splitserve.protocol.messages import Inspection
 
 DEFAULT_MAX_NEW_TOKENS = 128
 
-UNSUPPORTED: Unsupported = {
-    **UNSUPPORTED_EVERYWHERE,
-    "return_logprob": (False,),
-    "top_logprobs_num": (0,),
-    "token_ids_logprob": (),
-    "background": (False,),
-    "log_metrics": (True,),
-}
+UNSUPPORTED: Unsupported = {**UNSUPPORTED_EVERYWHERE, "require_reasoning": (False,)}
 
-
-class SamplingParams(SamplingFields, forbid_unknown_fields=True):
-    max_new_tokens: TokenCount | None = None
-    sampling_seed: int | None = None
-    stream_interval: Annotated[int, Meta(ge=1, le=2**31 - 1)] = 1
-    spaces_between_special_tokens: bool = True  # has no effect on a tokenizer.json, in transformers either
+Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 
 class GenerateFields(msgspec.Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[TokenId | list[TokenId]] | None = None
+    input_embeds: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
     rid: Rid | list[Rid] | None = None
     stream: bool = False
+    background: bool = False
+    return_logprob: bool | list[bool | None] = False
+    logprob_start_len: Start | list[Start | None] = -1
+    top_logprobs_num: TokenCount | list[TokenCount | None] = 0
+    token_ids_logprob: list[TokenId | list[TokenId] | None] = []
+    return_text_in_logprobs: bool = False
+    return_hidden_states: bool | list[bool | None] = False
+    return_prompt_token_ids: bool = False
 
 
 @dataclass(frozen=True)
 class GenerateRequest:
     queries: list[Query]
+    replies: NativeReplies
     is_streaming: bool
-    is_batch: bool  # several answers, or a list of one prompt
+    outlives_client: bool
 
-    def whole_reply(self, call: Call) -> dict[str, Any] | list[dict[str, Any]]:
-        replies = [_reply(answer) for answer in call.answers]
-        return replies if self.is_batch else replies[0]
 
-    def event(self, answer: Answer) -> dict[str, Any]:
-        return _reply(answer) | {"index": answer.index} if self.is_batch else _reply(answer)
+@dataclass(frozen=True)
+class GivenParams:
+    fields: SamplingParams
+    names: frozenset[str]
+    prefix: str
 
 
 def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> GenerateRequest:
     fields = read_fields(values, GenerateFields, UNSUPPORTED)
-    prompt_field, value = ("text", fields.text) if fields.input_ids is None else ("input_ids", fields.input_ids)
-    if value is None:
-        raise BadRequestError("text", "give either text or input_ids")
-    prompts, is_batch = split_prompts(prompt_field, value)
+    if fields.background and fields.stream:
+        raise BadRequestError("background", "a stream ends when its client leaves; leave out one of the two")
+    prompt_field, prompts, is_batch = _prompts(fields)
     check_batch_size(prompt_field, len(prompts), max_answers)
-    rids = _rids(fields.rid, len(prompts), is_batch)
-    if isinstance(fields.sampling_params, list):
-        _one_per_prompt("sampling_params", fields.sampling_params, len(prompts))
-    queries = [
-        _query(fields, index, rids[index], prompt, f"{prompt_field}[{index}]" if is_batch else prompt_field)
-        for index, prompt in enumerate(prompts)
-    ]
-    num_answers = sum(query.sampling.n for query in queries)
+    all_params = _params(fields, len(prompts))
+    num_answers = sum(params.fields.n for params in all_params)
     check_batch_size("sampling_params.n", num_answers, max_answers)
-    return GenerateRequest(queries, fields.stream, is_batch or num_answers > 1)
+    all_extras = _extras(fields, len(prompts))
+    rids, servings = _rids(fields.rid, len(prompts), is_batch), read_serving(values, len(prompts), num_answers)
+    queries = [
+        _query(fields, f"{prompt_field}[{index}]" if is_batch else prompt_field, *parts)
+        for index, parts in enumerate(zip(prompts, rids, all_params, servings, all_extras, strict=True))
+    ]
+    by_answer = [extras for extras, query in zip(all_extras, queries, strict=True) for _ in range(query.sampling.n)]
+    replies = NativeReplies(by_answer, is_batch=is_batch or num_answers > 1)
+    return GenerateRequest(queries, replies, fields.stream, fields.background)
 
 
-def _query(fields: GenerateFields, index: int, rid: str, prompt: str | list[int], prompt_field: str) -> Query:
-    if isinstance(fields.sampling_params, list):
-        values, prefix = fields.sampling_params[index], f"sampling_params[{index}]."
-    else:
-        values, prefix = fields.sampling_params, "sampling_params."
-    params = read_fields(values, SamplingParams, UNSUPPORTED_SAMPLING, prefix)
-    return Query(
-        rid=rid,
-        prompt=prompt,
-        sampling=params,
-        seed=params.sampling_seed,
-        max_new_tokens=params.max_new_tokens,
-        default_max_new_tokens=None if "max_new_tokens" in values else DEFAULT_MAX_NEW_TOKENS,  # null fills the context
-        stream_interval=params.stream_interval if fields.stream else None,
-        names=FieldNames(prompt_field, prefix + "max_new_tokens", prefix),
-    )
+def _prompts(fields: GenerateFields) -> tuple[str, list[Any], bool]:
+    """The field that holds them, the prompts, and whether they came as a batch."""
+    if fields.input_embeds is not None:
+        return "input_embeds", *split_embeds("input_embeds", fields.input_embeds)
+    if fields.input_ids is not None:
+        return "input_ids", *split_prompts("input_ids", fields.input_ids)
+    if fields.text is not None:
+        return "text", *split_prompts("text", fields.text)
+    raise BadRequestError("text", "give one of text, input_ids and input_embeds")
+
+
+def _params(fields: GenerateFields, num_prompts: int) -> list[GivenParams]:
+    def read(values: dict[str, Any], prefix: str) -> GivenParams:
+        # Null is the same as leaving a field out, but a null token limit fills the context.
+        names = frozenset(name for name, value in values.items() if value is not None or name == "max_new_tokens")
+        return GivenParams(read_fields(values, SamplingParams, UNSUPPORTED_SAMPLING, prefix), names, prefix)
+
+    if isinstance(fields.sampling_params, dict):
+        return [read(fields.sampling_params, "sampling_params.")] * num_prompts
+    each: list[Any] = per_prompt("sampling_params", fields.sampling_params, num_prompts)
+    return [read(values, f"sampling_params[{index}].") for index, values in enumerate(each)]
 
 
 def _rids(rid: str | list[str] | None, num_prompts: int, is_batch: bool) -> list[str]:
     if rid is None:
         return [new_rid() for _ in range(num_prompts)]
-    if isinstance(rid, list):
-        return _one_per_prompt("rid", rid, num_prompts)
-    return [f"{rid}_{index}" for index in range(num_prompts)] if is_batch else [rid]
+    if isinstance(rid, str) and is_batch:
+        return [f"{rid}_{index}" for index in range(num_prompts)]
+    return per_prompt("rid", rid, num_prompts)
 
 
-def _one_per_prompt(field: str, items: list[Item], num_prompts: int) -> list[Item]:
-    if len(items) != num_prompts:
-        raise BadRequestError(field, f"has {len(items)} entries for {num_prompts} prompts")
-    return items
+def _extras(fields: GenerateFields, num_prompts: int) -> list[Extras]:
+    def spread(field: str) -> list[Any]:
+        return per_prompt(field, getattr(fields, field), num_prompts)
+
+    kinds = {isinstance(item, int) for item in fields.token_ids_logprob}
+    if len(kinds) > 1:
+        raise BadRequestError("token_ids_logprob", "must be a list of ids, or a list with one such list per prompt")
+    all_chosen_ids: list[Any] = spread("token_ids_logprob") if False in kinds else [fields.token_ids_logprob] * num_prompts
+    return [
+        Extras(
+            logprobs=bool(logprobs),
+            prompt_start=start if logprobs and start != -1 else None,
+            num_top=(num_top or 0) if logprobs else 0,
+            chosen_ids=(chosen_ids or []) if logprobs else [],
+            token_texts=bool(logprobs) and fields.return_text_in_logprobs,
+            hidden_states=bool(hidden_states),
+            prompt_ids=fields.return_prompt_token_ids,
+        )
+        for logprobs, start, num_top, chosen_ids, hidden_states in zip(
+            spread("return_logprob"),
+            spread("logprob_start_len"),
+            spread("top_logprobs_num"),
+            all_chosen_ids,
+            spread("return_hidden_states"),
+            strict=True,
+        )
+    ]
 
 
-def _reply(answer: Answer) -> dict[str, Any]:
-    generation, finish = answer.generation, answer.finish
-    meta_info: dict[str, Any] = {
-        "id": answer.rid,
-        "finish_reason": finish and _finish_reason(answer, finish),
-        "prompt_tokens": answer.num_prompt_tokens,
-        "completion_tokens": answer.num_tokens,
-        "cached_tokens": answer.num_cached_tokens,
-        "cached_tokens_details": msgspec.structs.asdict(generation.cached_tokens),
-        "dp_rank": generation.dp_rank,
-        "num_retractions": finish.num_preemptions if finish else 0,
-    }
-    if finish is not None:
-        meta_info["e2e_latency"] = answer.read_at - answer.arrived_at
-    text = {"text": answer.text} if answer.has_text else {}
-    return {**text, "output_ids": answer.output_ids, "meta_info": meta_info}
+def _query(
+    fields: GenerateFields,
+    prompt_field: str,
+    prompt: str | list[int] | Embeds,
+    rid: str,
+    params: GivenParams,
+    serving: Serving,
+    extras: Extras,
+) -> Query:
+    if isinstance(prompt, Embeds) and (extras.prompt_start is not None or extras.prompt_ids):
+        field = "return_prompt_token_ids" if extras.prompt_ids else "logprob_start_len"
+        raise BadRequestError(field, "a prompt of embeddings has no tokens")
+    return Query(
+        rid=rid,
+        prompt=prompt,
+        sampling=params.fields,
+        seed=params.fields.sampling_seed,
+        max_new_tokens=params.fields.max_new_tokens,
+        default_max_new_tokens=None if "max_new_tokens" in params.names else DEFAULT_MAX_NEW_TOKENS,
+        is_streaming=fields.stream,
+        names=FieldNames(
+            prompt_field,
+            params.prefix + "max_new_tokens",
+            params.prefix,
+            inspection="return_hidden_states" if extras.hidden_states else "return_logprob",
+        ),
+        given_fields=params.names,
+        serving=serving,
+        inspection=_inspection(extras),
+        router_merges_prompt_records=not extras.hidden_states,
+        refine=extras.check if extras.logprobs else None,
+    )
 
 
-def _finish_reason(answer: Answer, finish: Finish) -> dict[str, Any]:
-    if finish.reason == "length":
-        return {"type": "length", "length": answer.num_tokens}
-    if finish.reason == "stop":
-        return {"type": "stop", "matched": answer.matched_stop}
-    return {"type": "abort", "message": finish.message, "status_code": finish.status_code, "err_type": None}
+def _inspection(extras: Extras) -> Inspection | None:
+    if not (extras.logprobs or extras.hidden_states):
+        return None
+    # The entry at the start is never scored. A token's hidden state is in the record of the position after it.
+    start = 0 if extras.hidden_states else extras.prompt_start
+    return Inspection(
+        num_top=extras.num_top,
+        chosen_ids=extras.chosen_ids,
+        hidden_states=extras.hidden_states,
+        prompt_position=None if start is None else start + 1,
+    )

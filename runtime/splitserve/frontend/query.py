@@ -1,95 +1,37 @@
-"""What a client asks for, whichever API it used, and how that becomes a request for an engine."""
+"""What a client asks for, whichever API it used."""
 
+import dataclasses
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 from msgspec import Meta
 
+from splitserve.frontend.chat import Chat
+from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
-from splitserve.protocol.messages import GenerationRequest, ModelInfo, Sampling
+from splitserve.frontend.sampling import SamplingFields
+from splitserve.frontend.serving import Serving
+from splitserve.protocol.messages import Grammar, Inspection
 
-MAX_SAMPLES = 128
-MAX_STOP_STRINGS = 32
-MAX_STOP_CHARS = 256
-MAX_STOP_TOKEN_IDS = 256
+if TYPE_CHECKING:
+    from splitserve.frontend.catalog import ServedModel
+
 MAX_RID_CHARS = 256
-GREEDY_BELOW_TEMPERATURE = 1e-6
 
-TokenId = Annotated[int, Meta(ge=0)]
-TokenCount = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Temperature = Annotated[float, Meta(ge=0, le=1e6)]
 Rid = Annotated[str, Meta(min_length=1, max_length=MAX_RID_CHARS)]
-StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
-
-UNSUPPORTED_SAMPLING: Unsupported = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_new_tokens": (0,),
-    "min_tokens": (0,),
-    "json_schema": (),
-    "regex": (),
-    "ebnf": (),
-    "structural_tag": (),
-    "stop_regex": (),
-    "beam_width": (1,),
-    "custom_params": ({},),
-}
 
 UNSUPPORTED_EVERYWHERE: Unsupported = {
-    "input_embeds": (),
     "image_data": (),
     "video_data": (),
     "audio_data": (),
     "lora_path": (),
-    "session_params": (),
     "session_id": (),
-    "custom_logit_processor": (),
-    "bootstrap_host": (),
-    "bootstrap_port": (),
-    "bootstrap_room": (),
-    "data_parallel_rank": (),
-    "routed_dp_rank": (),
-    "disagg_prefill_dp_rank": (),
-    "cache_salt": (),
-    "extra_key": (),
-    "require_reasoning": (False,),
-    "return_hidden_states": (False,),
     "return_routed_experts": (False,),
     "return_entropy": (False,),
-    "return_prompt_token_ids": (False,),
 }
-
-
-class SamplingFields(msgspec.Struct, kw_only=True):
-    """The fields that every API spells the same way."""
-
-    temperature: Temperature = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = -1
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
-    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
-    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)] = []
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-
-    @property
-    def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, str]]
-    continue_final_message: bool
-    template_variables: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -99,6 +41,11 @@ class FieldNames:
     prompt: str
     max_new_tokens: str
     sampling_prefix: str = ""
+    grammar: str = "response_format"  # this and the next four are the query's own, not its sampling fields
+    inspection: str = "return_logprob"
+    num_top: str = "top_logprobs_num"
+    chosen_ids: str = "token_ids_logprob"
+    prompt_position: str = "logprob_start_len"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,22 +53,34 @@ class Query:
     """One prompt, to be answered `sampling.n` times."""
 
     rid: str
-    prompt: str | list[int] | Chat
+    prompt: str | list[int] | Chat | Embeds
     sampling: SamplingFields
     seed: int | None
     max_new_tokens: int | None
     default_max_new_tokens: int | None  # cut to what fits, where an explicit limit is refused; None fills the room
-    stream_interval: int | None  # None when the client waits for the whole answer
+    is_streaming: bool
     names: FieldNames
+    given_fields: Container[str] = ()  # the sampling fields that the client set, which the server's preferences spare
+    serving: Serving = dataclasses.field(default_factory=Serving)
     needs_text: bool = False  # the reply has no place for token ids
+    kept_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, whatever the client says
+    grammar: Grammar | None = None  # the API's own; a sampling field that holds another is refused
+    reasoning_end_id: int | None = None  # the answer begins in reasoning, and its grammar holds only after this token
+    # Its prompt position may be the prompt's length or one more, where nothing is left to record.
+    inspection: Inspection | None = None
+    router_merges_prompt_records: bool = False  # so they need not be in the reply of a handoff's receiver
+    joins_previous: bool = False  # it has much in common with the query before it, so it goes to the same engines
+    history_ids: list[int] | None = None  # what a session puts before the prompt
+    # Settles what depends on the model or on the prompt's ids. It may run off the event loop.
+    refine: "Callable[[Query, ServedModel, list[int]], Query] | None" = None
 
+    @property
+    def answer_ids(self) -> list[str]:
+        return [self.rid] if self.sampling.n == 1 else [f"{self.rid}_{index}" for index in range(self.sampling.n)]
 
-@dataclass(frozen=True)
-class Limits:
-    """How many tokens a prompt and its answer may have together."""
-
-    on_every_engine: int
-    on_some_engine: int
+    def field(self, name: str) -> str:
+        """The client's path to a sampling field."""
+        return self.names.sampling_prefix + self.sampling.spelling_of(name)
 
 
 def new_rid() -> str:
@@ -141,67 +100,3 @@ def split_prompts(field: str, value: str | Sequence[object]) -> tuple[list[Any],
 def check_batch_size(field: str, num_answers: int, max_answers: int | None) -> None:
     if max_answers is not None and num_answers > max_answers:
         raise BadRequestError(field, f"asks for {num_answers} answers, and one request may have {max_answers}")
-
-
-def build_requests(query: Query, prompt_ids: list[int], model: ModelInfo, limits: Limits) -> list[GenerationRequest]:
-    """One request per sample. They share a seed and differ in their sample index."""
-    fields, prefix = query.sampling, query.names.sampling_prefix
-    if not prompt_ids:
-        raise BadRequestError(query.names.prompt, "the prompt is empty")
-    if fields.top_k == 0:
-        raise BadRequestError(prefix + "top_k", "0 would leave no token; use -1 for no limit")
-    _check_ids(query.names.prompt, prompt_ids, model)
-    _check_ids(prefix + "stop_token_ids", fields.stop_token_ids, model)
-    max_new_tokens = _fit_answer(query, len(prompt_ids), model, limits)
-    stop_token_ids = [] if fields.ignore_eos else sorted({*fields.stop_token_ids, *model.eos_token_ids})
-    seed = secrets.randbits(64) if query.seed is None else query.seed % 2**64
-    return [
-        GenerationRequest(
-            prompt_ids=prompt_ids,
-            sampling=_sampling(fields, seed, sample_index, model.vocab_size),
-            max_new_tokens=max_new_tokens,
-            stop_token_ids=stop_token_ids,
-        )
-        for sample_index in range(fields.n)
-    ]
-
-
-def _sampling(fields: SamplingFields, seed: int, sample_index: int, vocab_size: int) -> Sampling:
-    if fields.temperature < GREEDY_BELOW_TEMPERATURE:
-        return Sampling(seed=seed, sample_index=sample_index)
-    return Sampling(
-        temperature=fields.temperature,
-        top_k=fields.top_k if 0 < fields.top_k < vocab_size else 0,
-        top_p=fields.top_p,
-        min_p=fields.min_p,
-        seed=seed,
-        sample_index=sample_index,
-    )
-
-
-def _check_ids(field: str, token_ids: list[int], model: ModelInfo) -> None:
-    if (highest := max(token_ids, default=0)) >= model.vocab_size:
-        shown = highest if highest < 2**64 else "beyond 2**64"
-        raise BadRequestError(field, f"token id {shown} is outside the vocabulary of {model.vocab_size}")
-
-
-def _fit_answer(query: Query, num_prompt_tokens: int, model: ModelInfo, limits: Limits) -> int:
-    limit = limits.on_some_engine
-    holder = "the model's context" if limit == model.context_length else "the KV pool"
-    room = limit - num_prompt_tokens
-    if room < 1:
-        raise BadRequestError(
-            query.names.prompt, f"{num_prompt_tokens} tokens leave no room for an answer: {holder} holds {limit}"
-        )
-    if query.max_new_tokens is None:
-        # Stay within what every engine holds where possible, so that any of them can take the answer over.
-        if limits.on_every_engine > num_prompt_tokens:
-            room = limits.on_every_engine - num_prompt_tokens
-        return min(room, query.default_max_new_tokens or room)
-    if query.max_new_tokens > room:
-        raise BadRequestError(
-            query.names.max_new_tokens,
-            f"{query.max_new_tokens} new tokens after a prompt of {num_prompt_tokens} do not fit: "
-            f"{holder} holds {limit}, so ask for at most {room}",
-        )
-    return query.max_new_tokens

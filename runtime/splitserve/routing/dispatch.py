@@ -6,38 +6,20 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
-from splitserve.protocol.messages import CachedTokens, CancelHandoff, Finish, GenerationRequest, Handoff, Output, Submit
-from splitserve.routing.link import EngineLink
-from splitserve.routing.placement import Policy, Route, plan_route
+from splitserve.protocol.messages import CancelHandoff, Finish, GenerationRequest, Handoff, ModelInfo, Output, Submit
+from splitserve.protocol.records import record_type
+from splitserve.routing.generation import Generation
+from splitserve.routing.link import EngineLink, Receiver
+from splitserve.routing.placement import Affinity, Policy, Route, choose_route, possible_answerers
 from splitserve.routing.pool import EnginePool
 
 logger = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 5
-
-
-@dataclass(eq=False, slots=True)
-class Generation:
-    """A request's inputs and, apart from them, its tokens so far: all that it takes to resume it anywhere.
-
-    A reader keeps its own place in `output_ids`, so a slow one costs no memory beyond the answer itself.
-    """
-
-    rid: str  # unique within this frontend, whatever the client calls its request
-    request: GenerationRequest
-    model_fingerprint: str
-    report_interval: int
-    on_progress: Callable[[], None]
-    output_ids: list[int] = field(default_factory=list)
-    finish: Finish | None = None
-    cached_tokens: CachedTokens = field(default_factory=CachedTokens)
-    dp_rank: int | None = None
-    attempt: int = 0
-    route: Route | None = None
+MAX_ATTEMPTS = 5  # that fail; a full queue is no failure
+FULL_QUEUE_RETRY_S = 0.25
 
 
 class Dispatcher:
@@ -55,9 +37,26 @@ class Dispatcher:
         return len(self._waiting)
 
     def start(
-        self, request: GenerationRequest, model_fingerprint: str, report_interval: int, on_progress: Callable[[], None]
+        self,
+        request: GenerationRequest,
+        model: ModelInfo,
+        report_interval: int,
+        on_progress: Callable[[], None],
+        affinity: Affinity,
+        handoff: Handoff | None,
     ) -> Generation:
-        generation = Generation(str(next(self._rids)), request, model_fingerprint, report_interval, on_progress)
+        inspection = request.inspection
+        generation = Generation(
+            rid=str(next(self._rids)),
+            request=request,
+            model=model,
+            report_interval=report_interval,
+            on_progress=on_progress,
+            affinity=affinity,
+            handoff=handoff,
+            record_bytes=record_type(inspection, model.hidden_size).itemsize if inspection else 0,
+            prompt_position=inspection.prompt_position if inspection else None,
+        )
         self._place_or_wait(generation, avoid=None)
         return generation
 
@@ -70,9 +69,22 @@ class Dispatcher:
 
     def _place_or_wait(self, generation: Generation, avoid: EngineLink | None) -> None:
         if not self._place(generation, avoid):
+            self._wait(generation)
+
+    def _wait(self, generation: Generation) -> None:
+        loop = asyncio.get_running_loop()
+        generation.give_up_at = generation.give_up_at or loop.time() + self._worker_wait_s
+        # The pool announces a new engine, but nothing tells when a queue has room again.
+        if generation.full_links and loop.time() + FULL_QUEUE_RETRY_S < generation.give_up_at:
+            self._waiting[generation] = loop.call_later(FULL_QUEUE_RETRY_S, self._try_queues_again, generation)
+        else:
             finish = _unavailable(f"no worker could take the request within {self._worker_wait_s:g} s")
-            loop = asyncio.get_running_loop()
-            self._waiting[generation] = loop.call_later(self._worker_wait_s, self.end, generation, finish)
+            self._waiting[generation] = loop.call_at(generation.give_up_at, self.end, generation, finish)
+
+    def _try_queues_again(self, generation: Generation) -> None:
+        del self._waiting[generation]
+        generation.full_links = ()
+        self._place_or_wait(generation, avoid=None)
 
     def _place_waiting(self) -> None:
         for generation in list(self._waiting):
@@ -80,29 +92,53 @@ class Dispatcher:
                 self._waiting.pop(generation).cancel()
 
     def _place(self, generation: Generation, avoid: EngineLink | None) -> bool:
-        fingerprint = generation.model_fingerprint
-        links = [link for link in self._pool.ready_links if link.info.model.model_fingerprint == fingerprint]
-        request = msgspec.structs.replace(generation.request, output_ids=list(generation.output_ids))
-        route = plan_route(links, request, self._policy, avoid=avoid)
-        if route is None:
+        affinity = generation.affinity
+        links = [link for link in self._pool.ready_links if generation.may_run_on(link)]
+        request = generation.remainder()
+        answerers = possible_answerers(links, request, affinity, avoid)
+        answerers = [link for link in answerers if link not in generation.full_links]
+        if not answerers:
             return False
+        # A stream that has begun takes the way with the fewest parts that can fail.
+        prefillers = links if generation.may_hand_off and not request.output_ids else []
+        self._submit(generation, request, choose_route(answerers, prefillers, request, affinity, self._policy))
+        return True
+
+    def _submit(self, generation: Generation, request: GenerationRequest, route: Route) -> None:
         generation.route, generation.dp_rank = route, route.answerer.info.dp_rank
-        submit = functools.partial(Submit, rid=generation.rid, attempt=generation.attempt, request=request)
-        handoff = None
+        submit = functools.partial(Submit, rid=generation.rid, attempt=generation.attempt)
+        handoff = None if generation.attempt else generation.handoff
         if route.prefiller and route.prefiller.bootstrap:
             room = secrets.randbits(63)
             host, port = route.prefiller.bootstrap
             handoff = Handoff(side="receive", room=room, host=host, port=port)
             route.prefiller.submit(
-                submit(handoff=Handoff(side="send", room=room)), functools.partial(_on_prefill_output, route.answerer)
+                submit(request=request, handoff=Handoff(side="send", room=room)),
+                self._receiver(generation, route.prefiller, functools.partial(self._on_prefill_output, generation, route.answerer)),
             )
+            if request.inspection:
+                request = replace(request, inspection=replace(request.inspection, prompt_position=None))
         route.answerer.submit(
-            submit(handoff=handoff, report_interval=generation.report_interval),
-            functools.partial(self._on_output, generation),
+            submit(request=request, handoff=handoff, report_interval=generation.report_interval),
+            self._receiver(generation, route.answerer, functools.partial(self._on_output, generation)),
         )
-        return True
+
+    def _receiver(self, generation: Generation, link: EngineLink, on_output: Receiver) -> Receiver:
+        """Lets no answer mix two sets of weights."""
+
+        def receive(output: Output) -> None:
+            model = link.info.model
+            if model is generation.model or not _has_results(output) or generation.accept_weights(model):
+                on_output(output)
+            else:
+                self._resume(generation, "its engine has changed its weights", blames_answerer=False)
+
+        return receive
 
     def _on_output(self, generation: Generation, output: Output) -> None:
+        if generation.prompt_position is not None:
+            self._on_output_before_prompt_records(generation, output)
+            return
         num_known = len(generation.output_ids)
         if output.position > num_known:
             self._resume(generation, "some of its tokens were lost on the way")
@@ -110,29 +146,75 @@ class Dispatcher:
         if output.cached_tokens is not None and not num_known:
             generation.cached_tokens = output.cached_tokens
         generation.output_ids += output.token_ids[num_known - output.position :]
-        finish = output.finish
-        if finish is None:
-            generation.on_progress()
-        elif _may_succeed_elsewhere(finish):
-            generation.on_progress()
+        if output.records:
+            generation.records += output.records[(num_known - output.position) * generation.record_bytes :]
+        generation.on_progress()
+        if output.finish is not None:
+            self._on_finish(generation, output.finish)
+
+    def _on_output_before_prompt_records(self, generation: Generation, output: Output) -> None:
+        if output.finish is not None and output.finish.reason in ("error", "abort"):
+            self._on_finish(generation, output.finish)
+        elif generation.route and generation.route.prefiller:
+            generation.early_outputs.append(output)
+        elif output.prompt_records is None or not generation.add_prompt_records(output.prompt_records):
+            self._resume(generation, "some of its prompt's records were lost on the way")
+
+    def _on_prefill_output(self, generation: Generation, answerer: EngineLink, output: Output) -> None:
+        is_gapless = output.prompt_records is None or generation.add_prompt_records(output.prompt_records)
+        if generation.lacks_prompt_records:
+            if output.finish is not None or not is_gapless:
+                # The receiver was not asked for records, so it has to begin again and compute those that are missing.
+                generation.may_hand_off = False
+                self._resume(generation, "its prefill ended before the prompt's records did", blames_answerer=False)
+            return
+        if output.finish is not None and output.finish.reason != "handed_off":
+            answerer.send(CancelHandoff(output.rid, output.attempt))
+        early_outputs, generation.early_outputs = generation.early_outputs, []
+        for early in early_outputs:
+            if generation.finish is None and early.attempt == generation.attempt:
+                self._on_output(generation, early)
+
+    def _on_finish(self, generation: Generation, finish: Finish) -> None:
+        may_succeed_elsewhere = _may_succeed_elsewhere(finish)
+        has_sent = generation.is_sender and not generation.lacks_prompt_records
+        if finish.is_busy:
+            self._pass_on(generation, finish)
+        elif has_sent and (finish.reason == "handed_off" or may_succeed_elsewhere):
+            self.end(generation, Finish(reason="length"))  # if the handoff failed, the receiver prefills by itself
+        elif may_succeed_elsewhere:
             self._resume(generation, finish.message or "the engine dropped it")
         else:
             self.end(generation, finish)
 
-    def _resume(self, generation: Generation, cause: str) -> None:
-        if generation.attempt + 1 == MAX_ATTEMPTS:
+    def _pass_on(self, generation: Generation, refusal: Finish) -> None:
+        """Try the engines that are left. When all are full a new request is refused, and one that has begun waits."""
+        assert generation.route is not None
+        generation.full_links += (generation.route.answerer,)
+        self._withdraw(generation)
+        generation.attempt += 1
+        if generation.output_ids:
+            self._place_or_wait(generation, avoid=None)
+        elif not self._place(generation, avoid=None):
+            self.end(generation, refusal)
+
+    def _resume(self, generation: Generation, cause: str, *, blames_answerer: bool = True) -> None:
+        generation.num_failures += 1
+        if generation.num_failures == MAX_ATTEMPTS:
             self.end(generation, _unavailable(f"the request failed {MAX_ATTEMPTS} times; the last time, {cause}"))
             return
         logger.info("Resuming a request after %d tokens: %s", len(generation.output_ids), cause)
-        failed_link = generation.route.answerer if generation.route else None
+        failed_link = generation.route.answerer if generation.route and blames_answerer else None
         self._withdraw(generation)
         generation.attempt += 1
+        generation.full_links, generation.give_up_at = (), None
         self.num_resumed += 1
         self._place_or_wait(generation, avoid=failed_link)
 
     def _withdraw(self, generation: Generation) -> None:
         if deadline := self._waiting.pop(generation, None):
             deadline.cancel()
+        generation.early_outputs.clear()
         if route := generation.route:
             generation.route = None
             route.answerer.abort(generation.rid, generation.attempt)
@@ -140,9 +222,8 @@ class Dispatcher:
                 route.prefiller.abort(generation.rid, generation.attempt)
 
 
-def _on_prefill_output(answerer: EngineLink, output: Output) -> None:
-    if output.finish is not None and output.finish.reason != "handed_off":
-        answerer.send(CancelHandoff(output.rid, output.attempt))
+def _has_results(output: Output) -> bool:
+    return output.finish is None or output.finish.reason in ("stop", "length") or bool(output.token_ids)
 
 
 def _may_succeed_elsewhere(finish: Finish) -> bool:

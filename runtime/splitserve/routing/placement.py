@@ -33,27 +33,59 @@ class Route:
     prefiller: EngineLink | None
 
 
+@dataclass(eq=False, slots=True)
+class Affinity:
+    """Shared by requests that have KV in common. Each goes where the one before it went, as long as it can."""
+
+    only_prefills: bool = False  # no answer is wanted, so KV need not move
+    dp_rank: int | None = None
+    prefill_dp_rank: int | None = None
+    answerer: EngineLink | None = None
+    prefiller: EngineLink | None = None
+
+
 def token_limit(info: EngineInfo) -> int:
     """The most tokens that a prompt and its answer may have on this engine."""
     return min(info.model.context_length, info.max_total_num_tokens)
 
 
-def plan_route(
-    links: Sequence[EngineLink], request: GenerationRequest, policy: Policy, *, avoid: EngineLink | None
-) -> Route | None:
-    """Route `request` among `links`, which all serve its model. A role is a preference: any engine can answer."""
-    num_tokens = len(request.prompt_ids) + request.max_new_tokens
+def possible_answerers(
+    links: Sequence[EngineLink], request: GenerationRequest, affinity: Affinity, avoid: EngineLink | None
+) -> list[EngineLink]:
+    """The best of `links`, which all serve the request's model. A role is a preference: any engine can answer."""
+    # The device appends a sample to the prompt even when none is wanted.
+    num_tokens = len(request.prompt_ids) + max(request.max_new_tokens, 1)
     candidates = [link for link in links if num_tokens <= token_limit(link.info)]
     candidates = [link for link in candidates if link is not avoid] or candidates
-    candidates = [link for link in candidates if link.info.role != "prefill"] or candidates
-    if not candidates:
-        return None
-    answerer = policy.choose(candidates, request)
-    # A stream that has begun takes the way with the fewest parts that can fail.
-    if answerer.info.role != "decode" or request.output_ids:
+    if affinity.only_prefills and affinity.dp_rank is None:
+        prefillers = [link for link in candidates if link.info.role == "prefill"]
+        if prefillers:
+            return _of_rank(prefillers, affinity.prefill_dp_rank)
+    return _of_rank([link for link in candidates if link.info.role != "prefill"] or candidates, affinity.dp_rank)
+
+
+def choose_route(
+    answerers: Sequence[EngineLink],
+    links: Sequence[EngineLink],
+    request: GenerationRequest,
+    affinity: Affinity,
+    policy: Policy,
+) -> Route:
+    """One of `answerers`, and if it is a decode engine, one of `links` to prefill for it."""
+    if affinity.answerer is None or affinity.answerer not in answerers:
+        affinity.answerer = policy.choose(answerers, request)
+    answerer = affinity.answerer
+    if answerer.info.role != "decode":
         return Route(answerer, None)
     prefillers = [link for link in links if _can_prefill_for(link, answerer, request)]
-    return Route(answerer, policy.choose(prefillers, request) if prefillers else None)
+    if prefillers and affinity.prefiller not in prefillers:
+        affinity.prefiller = policy.choose(_of_rank(prefillers, affinity.prefill_dp_rank), request)
+    return Route(answerer, affinity.prefiller if prefillers else None)
+
+
+def _of_rank(links: list[EngineLink], dp_rank: int | None) -> list[EngineLink]:
+    """A pin was checked when its request came. If its engine has gone since, any other is better than none."""
+    return links if dp_rank is None else [link for link in links if link.info.dp_rank == dp_rank] or links
 
 
 def _can_prefill_for(link: EngineLink, answerer: EngineLink, request: GenerationRequest) -> bool:

@@ -1,0 +1,87 @@
+"""The fields by which a client, or another router, says where a prompt is served: rank pins and `bootstrap_*`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.intake import Job
+from splitserve.frontend.serving import Bootstrap, Pin
+from splitserve.protocol.messages import GenerationRequest, Handoff
+from splitserve.routing.link import EngineLink
+from splitserve.routing.placement import Affinity
+
+NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's tools mean "there is no peer" by it. It is a real address, and never dialled
+SAMPLE_ROOM_STRIDE = 2**40  # far beyond the rooms of a batch, which are neighbours
+
+Order = tuple[GenerationRequest, Handoff | None]
+
+
+@dataclass(frozen=True)
+class Site:
+    """The server that a client has called."""
+
+    role: str  # a worker's, or "router"
+    bootstrap_port: int  # of a prefill worker, where a request names none
+
+    def affinity_of(self, job: Job, links: Sequence[EngineLink]) -> Affinity:
+        """`links` are those that serve the job's model."""
+        serving = job.query.serving
+        affinity = Affinity(only_prefills=job.query.max_new_tokens == 0)
+        if serving.pin:
+            affinity.dp_rank = self._rank_of(
+                serving.pin, [link for link in links if link.info.role != "prefill"] or links
+            )
+        if serving.prefill_pin:
+            prefillers = [link for link in links if link.info.role == "prefill" or self.role != "router"]
+            affinity.prefill_dp_rank = self._rank_of(serving.prefill_pin, prefillers)
+        return affinity
+
+    def orders_of(self, job: Job) -> list[Order]:
+        """What this server does for each sample. Both workers of a pair get the same body, so they decide alike."""
+        bootstrap, first = job.query.serving.bootstrap, job.samples[0]
+        if bootstrap is None:
+            return [(request, None) for request in job.samples]
+        if bootstrap.host == NO_TRANSFER_HOST and self.role != "router":
+            return self._alone(job, max_prefill_tokens=1)
+        handoff = self._handoff_of(bootstrap)
+        has_prompt_records = first.inspection is not None and first.inspection.prompt_position is not None
+        if has_prompt_records and not job.query.router_merges_prompt_records:
+            return self._alone(job, max_prefill_tokens=0)  # the client sees only decode's reply, so it computes them
+        if first.inspection and handoff.side == "receive":
+            first = replace(first, inspection=replace(first.inspection, prompt_position=None))
+        return [
+            (request, replace(handoff, room=(handoff.room + index * SAMPLE_ROOM_STRIDE) % 2**63))
+            for index, request in enumerate([first, *job.samples[1:]])
+        ]
+
+    def _alone(self, job: Job, max_prefill_tokens: int) -> list[Order]:
+        max_new_tokens = job.samples[0].max_new_tokens
+        if self.role == "prefill":
+            max_new_tokens = min(max_new_tokens, max_prefill_tokens)
+        return [(replace(request, max_new_tokens=max_new_tokens), None) for request in job.samples]
+
+    def _handoff_of(self, bootstrap: Bootstrap) -> Handoff:
+        given = next(f"bootstrap_{name}" for name in ("room", "host", "port") if getattr(bootstrap, name) is not None)
+        if self.role == "router":
+            raise BadRequestError(given, "this router pairs its workers by itself; leave it out")
+        if self.role == "unified":
+            raise BadRequestError(given, "this worker hands nothing off; start it with --disaggregation-mode")
+        if bootstrap.room is None:
+            raise BadRequestError("bootstrap_room", f"required with {given}")
+        if self.role == "prefill":
+            return Handoff(side="send", room=bootstrap.room)
+        if bootstrap.host is None:
+            raise BadRequestError("bootstrap_host", "required with bootstrap_room")
+        if not (port := bootstrap.port or self.bootstrap_port):
+            raise BadRequestError("bootstrap_port", "required, since --disaggregation-bootstrap-port is 0 here")
+        return Handoff(side="receive", room=bootstrap.room, host=bootstrap.host.strip("[]"), port=port)
+
+    def _rank_of(self, pin: Pin, links: Sequence[EngineLink]) -> int:
+        """A router's clients name the service's ranks, and a worker's clients count its own from 0."""
+        ranks = sorted({link.info.dp_rank for link in links})
+        by_name = {rank: rank for rank in ranks} if self.role == "router" else dict(enumerate(ranks))
+        if pin.rank not in by_name:
+            raise BadRequestError(pin.field, f"no ready engine has rank {pin.rank}; there are {list(by_name)}")
+        return by_name[pin.rank]

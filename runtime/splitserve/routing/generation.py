@@ -1,0 +1,93 @@
+"""A request on its way through the engines."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from splitserve.protocol.messages import CachedTokens, Finish, GenerationRequest, Handoff, ModelInfo, Output, PromptRecords
+from splitserve.routing.link import EngineLink
+from splitserve.routing.placement import Affinity, Route
+
+
+@dataclass(eq=False, slots=True)
+class Generation:
+    """A request's inputs and, apart from them, its output so far: all that it takes to resume it anywhere.
+
+    A reader keeps its own place in `output_ids`, so a slow one costs no memory beyond the answer itself.
+    """
+
+    rid: str  # unique within this frontend, whatever the client calls its request
+    request: GenerationRequest
+    model: ModelInfo  # what it was made for, and from its first result on, what computed that
+    report_interval: int
+    on_progress: Callable[[], None]
+    affinity: Affinity
+    handoff: Handoff | None  # that another router has arranged with this worker; only the first attempt keeps to it
+    record_bytes: int  # of one position; 0 with no inspection
+    prompt_position: int | None  # of the first record that is still to come
+    output_ids: list[int] = field(default_factory=list)  # empty until the prompt's records are whole
+    records: bytearray = field(default_factory=bytearray)
+    prompt_records: bytearray = field(default_factory=bytearray)
+    finish: Finish | None = None
+    cached_tokens: CachedTokens = field(default_factory=CachedTokens)
+    dp_rank: int | None = None
+    attempt: int = 0
+    num_failures: int = 0
+    route: Route | None = None
+    early_outputs: list[Output] = field(default_factory=list)  # of a receiver that is ahead of its sender's records
+    may_hand_off: bool = True
+    full_links: tuple[EngineLink, ...] = ()  # those that have just had no room in their queue
+    give_up_at: float | None = None  # on the loop's clock, once it has had to wait for an engine
+
+    @property
+    def weight_version(self) -> str:
+        return self.model.weight_version
+
+    @property
+    def lacks_prompt_records(self) -> bool:
+        return self.prompt_position is not None
+
+    @property
+    def is_sender(self) -> bool:
+        """Whether another worker gives the answer."""
+        return self.handoff is not None and self.handoff.side == "send"
+
+    def may_run_on(self, link: EngineLink) -> bool:
+        """Until it has a token, it follows an engine through weight updates."""
+        fingerprint = self.model.model_fingerprint
+        return fingerprint == link.info.model.model_fingerprint if self.output_ids else link.serves(fingerprint)
+
+    def accept_weights(self, model: ModelInfo) -> bool:
+        """Whether results of `model` may join those so far. If not, all that the client has not seen is dropped."""
+        if not (self.output_ids or self.prompt_records or self.early_outputs):
+            self.model = model
+        elif model.model_fingerprint != self.model.model_fingerprint:
+            if not self.output_ids and self.request.inspection:
+                self.prompt_records, self.prompt_position = bytearray(), self.request.inspection.prompt_position
+            return False
+        return True
+
+    def remainder(self) -> GenerationRequest:
+        """What the next attempt has to do."""
+        request = self.request
+        if not self.attempt:
+            return request
+        return replace(
+            request,
+            output_ids=list(self.output_ids),
+            max_new_tokens=0 if self.is_sender else request.max_new_tokens,
+            inspection=request.inspection and replace(request.inspection, prompt_position=self.prompt_position),
+        )
+
+    def add_prompt_records(self, records: PromptRecords) -> bool:
+        """False if they leave a gap."""
+        if self.prompt_position is None:
+            return True
+        if records.position > self.prompt_position:
+            return False
+        data = records.data[(self.prompt_position - records.position) * self.record_bytes :]
+        self.prompt_records += data
+        end = self.prompt_position + len(data) // self.record_bytes
+        self.prompt_position = end if end < len(self.request.prompt_ids) else None
+        return True
