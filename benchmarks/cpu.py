@@ -1,6 +1,6 @@
 """Compares decoding on the CPU with transformers, in bfloat16, on all cores that this process may use.
 
-    python benchmarks/cpu.py
+python benchmarks/cpu.py
 """
 
 import argparse
@@ -24,7 +24,7 @@ class TransformersTarget:
     def generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
         token_ids = torch.tensor(prompts)
         settings = {"max_new_tokens": max(output_lengths), "do_sample": False, "eos_token_id": None}
-        outputs = self._model.generate(token_ids, attention_mask=torch.ones_like(token_ids), **settings)  # type: ignore[misc]
+        outputs = self._model.generate(token_ids, attention_mask=torch.ones_like(token_ids), **settings)
         return [outputs.shape[1] - PROMPT_TOKENS] * len(prompts)
 
 

@@ -1,5 +1,6 @@
 """Logprobs, hidden states, embeddings, penalties and guides in one crowded batch, against transformers."""
 
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 
@@ -152,3 +153,12 @@ def test_a_guide_that_fails_ends_its_own_request_alone(rig, tiny_model):
     assert (len(failed.token_ids), failed.finish.status_code) == (3, 400)
     assert failed.finish.message == "custom_logit_processor: it failed with KeyError('missing')"
     assert neighbour.token_ids == reference_greedy(tiny_model, [7, 8], 10)
+
+
+def test_a_finished_request_leaves_nothing_of_its_guide_behind(rig):
+    grammar = type("Parity", (), {"start": AlternatingParity})()
+    fields, alive = guided_by(rig, grammar=grammar), weakref.ref(grammar)
+    rig.generate([[5, 6]], 3, [fields])
+    rig.guides.outcomes.clear()
+    del grammar
+    assert alive() is None

@@ -3,10 +3,11 @@
 import pytest
 
 from fake_runner import reference_output
-from scheduler_rig import Rig
+from scheduler_rig import FRONTEND, Rig
 from splitserve.options import SchedulerOptions
 from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
 from splitserve.scheduler.guides import Refusal
+from splitserve.scheduler.request import RequestKey
 from splitserve.scheduler.waiting import MAX_OVERTAKES
 
 RED, GREEN, BLUE = ([colour] * 8 for colour in (1, 2, 3))
@@ -126,3 +127,20 @@ def test_a_request_waits_for_its_guide_and_is_refused_with_it():
 def test_what_would_hurt_the_device_is_refused_by_name(fields, culprit):
     finish = Rig().submit(RED, 3, **fields).finish
     assert (finish.status_code, finish.message.partition(":")[0]) == (400, culprit)
+
+
+def test_a_request_does_not_wait_for_pages_that_it_can_hit_already():
+    rig = Rig(max_step_tokens=200)
+    rig.submit([*RED, *GREEN], 1)
+    rig.run()
+    rig.submit([*RED, *GREEN, 5], 1, inspection=Inspection(prompt_position=1))
+    rig.submit([*RED, *GREEN, 6], 1)
+    assert len(rig.scheduler.plan_step().setups) == 2
+
+
+def test_a_handoff_can_be_cancelled_while_the_grammar_compiles():
+    rig = Rig()
+    answer = rig.submit(RED, 3, side="receive", shaping=Shaping(grammar=Grammar(kind="regex", source="a")))
+    rig.scheduler.cancel_load(RequestKey(FRONTEND, answer.submit.rid, 0), "gone")
+    rig.run()
+    assert (answer.token_ids, answer.cached_tokens.peer) == (reference_output(RED, 3), 0)

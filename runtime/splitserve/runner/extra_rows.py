@@ -1,6 +1,7 @@
 """The host's side of the rows that need more than a plain draw, and where those stand in a step."""
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -26,8 +27,8 @@ class ExtraRow:
 
 class ExtraEntry(NamedTuple):
     row: ExtraRow
-    item: int  # its place in the plan
-    index: int  # its place among the step's entries
+    item: int  # within the plan
+    place: int  # among the step's entries
     first_token: int  # within the step
     start: int  # the positions in its row that the step computes
     end: int
@@ -44,20 +45,22 @@ class ExtraEntry(NamedTuple):
 
 class ExtraRows:
     def __init__(self) -> None:
-        self._rows: dict[int, ExtraRow] = {}
+        self._owners: WeakKeyDictionary[RowExtras, ExtraRow] = WeakKeyDictionary()
+        self._rows: WeakValueDictionary[int, ExtraRow] = WeakValueDictionary()
 
     def entries_in(self, plan: StepPlan, layout: StepLayout) -> list[ExtraEntry]:
         for setup in plan.setups:
             if setup.extras is None:
                 self._rows.pop(setup.row, None)
             else:
-                self._rows[setup.row] = ExtraRow(setup, setup.extras)
-        if not self._rows or self._rows.keys().isdisjoint(plan.rows):
+                self._owners[setup.extras] = self._rows[setup.row] = ExtraRow(setup, setup.extras)
+        if not self._rows:
             return []
+        rows = dict(self._rows.items())
         indices, token_ends = layout.entry_of_item.tolist(), layout.token_ends.tolist()
         items = zip(plan.rows, plan.num_new_tokens, plan.max_lengths, indices, strict=True)
         return [
-            ExtraEntry(self._rows[row], item, index, token_ends[index] - num_tokens, end - num_tokens, end)
+            ExtraEntry(rows[row], item, index, token_ends[index] - num_tokens, end - num_tokens, end)
             for item, (row, num_tokens, end, index) in enumerate(items)
-            if row in self._rows
+            if row in rows
         ]

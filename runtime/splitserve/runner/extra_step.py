@@ -55,7 +55,7 @@ def run_extra_step(
     tokens = PendingTokens.download(sampled, layout.entry_of_item, used_graph=graph is not None)
     for entry in drawing:
         if entry.row.guided:
-            entry.row.guided.expect(tokens, entry.index)
+            entry.row.guided.expect(tokens, entry.place)
     return PendingExtraStep(tokens, records, prompt_records, failures)
 
 

@@ -70,7 +70,7 @@ class DrawRecords:
         self._table: Table | None = None
         self._inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
         if self._inspections:
-            indices = np.array([entry.index for entry in entries if entry.row.inspection])
+            indices = np.array([entry.place for entry in entries if entry.row.inspection])
             picked = upload(indices, computed.logits.device)
             self._inputs = picked, _logprobs(computed.logits[picked]), computed.last_hidden[picked]
 

@@ -66,7 +66,7 @@ def _cells_of_tokens(
     group_size = max(MAX_GATHERED_TOKENS // width, 1)
     for first in range(0, len(spans), group_size):
         group = spans[first : first + group_size]
-        places = np.array([(entry.index, entry.row.index, start, entry.end) for entry, start, _ in group])
+        places = np.array([(entry.place, entry.row.index, start, entry.end) for entry, start, _ in group])
         settings = np.array([settings for _, _, settings in group], np.float32)
         indices, row_indices, starts, ends = upload(places, logits.device).T[:, :, None]
         positions = starts + torch.arange(width, device=logits.device)
@@ -77,7 +77,7 @@ def _cells_of_tokens(
 def _add_biases(logits: torch.Tensor, entries: Sequence[ExtraEntry]) -> None:
     cells, biases = [], []
     for entry in entries:
-        row, first_cell = entry.row, entry.index * logits.shape[1]
+        row, first_cell = entry.row, entry.place * logits.shape[1]
         if len(row.biases):
             cells.append(first_cell + row.biased_ids)
             biases.append(row.biases)
@@ -97,8 +97,8 @@ def _steer(logits: torch.Tensor, entries: Sequence[ExtraEntry], kernels: Kernels
     failures = {
         entry.item: failure
         for (entry, answer), mask in zip(guided, masks, strict=True)
-        if (failure := answer.steer(logits[entry.index], mask))
+        if (failure := answer.steer(logits[entry.place], mask))
     }
-    indices = np.array([entry.index for entry, _ in guided], np.int32)
+    indices = np.array([entry.place for entry, _ in guided], np.int32)
     kernels.mask_logits(logits, upload(indices, logits.device), upload(masks, logits.device))
     return failures

@@ -45,7 +45,7 @@ class Batch:
         row, allocation = request.seat.row, request.seat.allocation
         if not request.num_granted_pages:
             token_ids, num_computed_tokens = request.token_ids[:], request.num_scheduled_tokens
-            self._setups.append(RowSetup(row, token_ids, num_computed_tokens, request.sampling, request.extras))
+            self._setups.append(RowSetup(row, token_ids, num_computed_tokens, request.sampling, request.seat.extras))
         if (first_index := request.num_granted_pages) < allocation.num_pages:
             for group, page_table in enumerate(allocation.page_tables):
                 self._grants.append(PageGrant(group, row, first_index, page_table[first_index:]))

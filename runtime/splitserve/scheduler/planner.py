@@ -3,6 +3,8 @@
 There are no prefill and decode modes. A step moves some requests' scheduled tokens toward their known ones.
 """
 
+import time
+from collections.abc import Callable
 from itertools import chain
 
 from splitserve.cache.kv import KvCache
@@ -53,6 +55,10 @@ class Planner:
         self._loading.pop(request, None)
         self._seats.give_up(request)
 
+    def preempt(self, is_meant: Callable[[Request], bool]) -> None:
+        for request in [request for request in reversed(self._running) if is_meant(request)]:
+            self._preempt(request)
+
     def _add_running(self, batch: Batch) -> list[Request]:
         others = batch.add_steady(self._running)
         others = [request for request in others if request.num_scheduled_tokens < request.max_computed_tokens]
@@ -74,7 +80,9 @@ class Planner:
 
     def _preempt_youngest(self) -> None:
         # A request that is being stored cannot let go of its pages. It never starves either, so there is another.
-        victim = next(request for request in reversed(self._running) if request.transfer is None)
+        self._preempt(next(request for request in reversed(self._running) if request.transfer is None))
+
+    def _preempt(self, victim: Request) -> None:
         self.remove(victim)
         self._waiting.put_first(victim)
         victim.num_preemptions += 1
@@ -107,6 +115,7 @@ class Planner:
                 end <= min(max_cached_tokens, len(other.token_ids))
                 and other.token_ids[end - 1] == token_ids[end - 1]  # spares most of them the copies below
                 and (other.namespace, other.token_ids[:end]) == (namespace, token_ids[:end])
+                and self._cache.count_cached_tokens(request.cache_key) < end
             ):
                 return True
         return False
@@ -126,6 +135,7 @@ class Planner:
         assert request.seat is not None
         if request.cached_tokens is None:
             request.cached_tokens = CachedTokens(device=min(request.num_scheduled_tokens, request.num_prompt_tokens))
+            self._counters.queue_time_s.add(time.monotonic() - request.arrived_at)
             self._counters.num_prompt_tokens += request.num_prompt_tokens
             self._counters.num_cached_tokens += request.cached_tokens.device
         if request.transfer is Direction.LOAD:

@@ -1,6 +1,7 @@
 """A request inside an engine: its tokens, and how far their KV has come."""
 
 import hashlib
+import time
 from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -31,6 +32,7 @@ class Seat:
 
     row: int
     allocation: Allocation
+    extras: RowExtras | None
 
 
 class Request:
@@ -38,6 +40,7 @@ class Request:
         """Raises `OverflowError` for a token id that is negative or beyond 32 bits."""
         inputs = submit.request
         self.frontend, self.rid, self.attempt = frontend, submit.rid, submit.attempt
+        self.arrived_at = time.monotonic()  # for the metrics alone: no decision depends on a clock
         self.sampling = inputs.sampling
         self.shaping = inputs.shaping
         self.priority = inputs.priority
@@ -69,6 +72,7 @@ class Request:
         self._unreported: list[int] = []
         self._unreported_records = bytearray()
         self._has_reported = False
+        self._has_reported_prompt = False
         self._max_streaming_length = 0  # below it, each token is reported as it comes, with nothing else to tell
 
     @property
@@ -76,8 +80,13 @@ class Request:
         return RequestKey(self.frontend, self.rid, self.attempt)
 
     @property
-    def needs_guide(self) -> bool:
-        return self.shaping is not None and (self.shaping.grammar or self.shaping.processor) is not None
+    def has_begun(self) -> bool:
+        """Whether it has results already, which tie the rest of it to the same weights."""
+        return len(self.token_ids) > self.num_prompt_tokens or self._has_reported_prompt
+
+    @property
+    def awaits_guide(self) -> bool:
+        return self.guide is None and bool(self.shaping and (self.shaping.grammar or self.shaping.processor))
 
     @property
     def cache_key(self) -> CacheKey:
@@ -101,6 +110,7 @@ class Request:
 
     def report_prompt(self, records: PromptRecords) -> Output:
         assert self._inspection is not None
+        self._has_reported_prompt = True
         end = records.position + len(records.data) // self.record_bytes
         self._inspection = replace(self._inspection, prompt_position=end if end < self.num_prompt_tokens else None)
         return Output(self.rid, self.attempt, len(self.token_ids) - self.num_prompt_tokens, [], prompt_records=records)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -35,6 +35,7 @@ class Scheduler:
         self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
+        self.is_paused = False
         self._capacity = capacity
         self._transfers = transfers
         self._guides = guides
@@ -49,6 +50,19 @@ class Scheduler:
         return len(self._requests)
 
     @property
+    def requests(self) -> Collection[Request]:
+        return self._requests.values()
+
+    @property
+    def max_running(self) -> int:
+        return self._seats.max_taken
+
+    @property
+    def has_seated(self) -> bool:
+        """Whether any request, finished or not, still holds a row and pages."""
+        return self._seats.num_taken > 0
+
+    @property
     def is_idle(self) -> bool:
         return not (self._requests or self._in_flight or self._seats.expects_returns)
 
@@ -61,7 +75,8 @@ class Scheduler:
         if request.key in self._requests:
             self._refuse(frontend, submit, 400, f"rid: attempt {submit.attempt} of {submit.rid!r} is already running")
         elif self.waiting.is_full:
-            self._refuse(frontend, submit, 503, f"the queue is full with {len(self.waiting)} requests; try again later")
+            message = f"the queue is full with {len(self.waiting)} requests; try again later"
+            self._refuse(frontend, submit, 503, message, is_busy=True)
         else:
             self._enqueue(request)
 
@@ -78,6 +93,19 @@ class Scheduler:
         request = self._requests.get(key)
         if request and request.transfer is Direction.LOAD:
             self._transfers.cancel(request, reason)
+        elif request and request.awaits_guide and request.handoff and request.handoff.side == "receive":
+            request.handoff = None  # its transfer has not begun
+
+    def retract(self, is_meant: Callable[[Request], bool]) -> None:
+        """Send seated requests back to the queue. Of one that has a transfer, this call only cancels that."""
+        for request in self._requests.values():
+            if request.seat is not None and request.transfer is not None and is_meant(request):
+                self._transfers.cancel(request, "the engine was paused, or is changing its weights")
+        self._planner.preempt(lambda request: request.transfer is None and is_meant(request))
+
+    def limit_running(self, num_requests: int) -> None:
+        """Requests that are above the limit already run on."""
+        self._seats.max_taken = num_requests
 
     def on_guides(self, events: Iterable[Prepared]) -> None:
         for event in events:
@@ -99,6 +127,8 @@ class Scheduler:
 
     def plan_step(self) -> StepPlan | None:
         """None means that nothing can be computed before the next commit, transfer event or request."""
+        if self.is_paused:
+            return None
         batch = Batch(self._seats.num_retired_steps + len(self._in_flight) + 1, self._capacity)
         self._planner.fill(batch)
         if not batch.requests:
@@ -134,14 +164,14 @@ class Scheduler:
         """Raises `PoolCorruptedError` if an idle scheduler has lost track of a row or a page."""
         self._seats.check_idle()
 
-    def _refuse(self, frontend: bytes, submit: Submit, status_code: int, message: str) -> None:
-        finish = Finish(reason="error", status_code=status_code, message=message)
+    def _refuse(self, frontend: bytes, submit: Submit, status_code: int, message: str, *, is_busy: bool = False) -> None:
+        finish = Finish(reason="error", status_code=status_code, message=message, is_busy=is_busy)
         self._outputs[frontend].append(Output(submit.rid, submit.attempt, len(submit.request.output_ids), [], finish))
 
     def _enqueue(self, request: Request) -> None:
         self._requests[request.key] = request
         self.waiting.park(request)
-        if request.needs_guide:
+        if request.awaits_guide:
             self._guides.prepare(request)
         else:
             self._look_up(request)
@@ -177,7 +207,7 @@ class Scheduler:
     def _forget(self, request: Request) -> None:
         request.is_finished = True
         del self._requests[request.key]
-        if request.needs_guide and request.guide is None:
+        if request.awaits_guide:
             self._guides.cancel(request)
         if request.transfer is not None:
             self._transfers.cancel(request, "the request was aborted")
@@ -202,6 +232,7 @@ class Scheduler:
             self._end(request, Finish(reason="handed_off"))
         else:
             logger.warning("Request %r was not handed off: %s", request.rid, event.error)
+            self.counters.num_failed_stores += 1
             self._end(request, Finish(reason="error", status_code=503, message=f"the handoff failed: {event.error}"))
 
     def _on_load_ended(self, event: Ended) -> None:

@@ -13,6 +13,7 @@ GROWTH_TOKENS = 128
 class Seats:
     def __init__(self, num_rows: int, cache: KvCache) -> None:
         self.num_retired_steps = 0
+        self.max_taken = num_rows
         self._cache = cache
         self._num_rows = num_rows
         self._free_rows = list(reversed(range(num_rows)))
@@ -20,8 +21,12 @@ class Seats:
         self._leaving: dict[Request, Seat] = {}  # given up, but a step or a transfer may still touch them
 
     @property
+    def num_taken(self) -> int:
+        return self._num_rows - len(self._free_rows)
+
+    @property
     def has_free_row(self) -> bool:
-        return bool(self._free_rows)
+        return self.num_taken < self.max_taken
 
     @property
     def expects_returns(self) -> bool:
@@ -42,7 +47,7 @@ class Seats:
         allocation = self._cache.allocate(request.cache_key, num_spare_pages)
         if allocation is None:
             return None
-        request.seat = Seat(self._free_rows.pop(), allocation)
+        request.seat = Seat(self._free_rows.pop(), allocation, request.extras)
         request.num_scheduled_tokens = allocation.prefix.depth * self._cache.page_size
         request.num_granted_pages = request.max_steady_tokens = 0
         return request.seat

@@ -28,9 +28,12 @@ class Capacity:
     groups: tuple[CacheGroup, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowExtras:
-    """What a request needs beyond a plain draw. Most need none of it."""
+    """What a request needs beyond a plain draw. Most need none of it.
+
+    A runner keeps its state for the row as long as this object lives, which is as long as the request has the row.
+    """
 
     num_prompt_tokens: int
     shaping: Shaping | None = None
@@ -67,7 +70,7 @@ class StepPlan:
     grants: Sequence[PageGrant]
     rows: Sequence[int]  # not empty, in any order
     num_new_tokens: Sequence[int]
-    max_lengths: Sequence[int]  # at least the row's computed tokens after this step; the device has the exact count
+    max_lengths: Sequence[int]  # at least the row's computed tokens after this step; exactly, if it has extras
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import chain, islice
 
 from splitserve.scheduler.policies import Policy
@@ -25,9 +26,14 @@ class WaitingQueue:
         self._lines_by_priority: dict[int, OrderedDict[Request, None]] = {}
         self._priorities: list[int] = []  # of those lines, ascending
         self._num_overtakes = 0
+        self._may_pass: Callable[[Request], bool] | None = None
 
     def __len__(self) -> int:
         return len(self._num_tokens_of)
+
+    @property
+    def num_preempted(self) -> int:
+        return len(self._preempted)
 
     @property
     def is_full(self) -> bool:
@@ -37,8 +43,14 @@ class WaitingQueue:
     def has_candidates(self) -> bool:
         return bool(self._line or self._preempted)
 
+    def admit_only(self, may_pass: Callable[[Request], bool] | None) -> None:
+        """Hold all other requests back, until this is called with None."""
+        self._may_pass = may_pass
+
     def candidates(self, limit: int) -> list[Request]:
         """Who should be admitted next, in order. The policy sees only the oldest of the highest priorities."""
+        if self._may_pass is not None:
+            return list(islice(filter(self._may_pass, chain(reversed(self._preempted), self._line)), limit))
         lines = (self._lines_by_priority[priority] for priority in reversed(self._priorities))
         ordered = self._policy(list(islice(chain.from_iterable(lines), limit)))
         if len(self._priorities) > 1:
