@@ -1,4 +1,4 @@
-"""The routes under `/v1`."""
+"""OpenAI's routes."""
 
 import time
 from typing import Any
@@ -9,6 +9,8 @@ from splitserve.api.body import read_json_object
 from splitserve.api.openai_replies import ChatFormat, CompletionFormat
 from splitserve.api.openai_requests import UNSUPPORTED_IN_CHAT, UNSUPPORTED_IN_COMPLETIONS, ChatFields, CompletionFields
 from splitserve.api.replies import CallResponse, json_response
+from splitserve.api.responses_replies import ResponseFormat
+from splitserve.api.responses_requests import NOTHING_IS_STORED, ResponseFields
 from splitserve.frontend.errors import RequestError, UnavailableError
 from splitserve.frontend.fields import read_fields
 from splitserve.frontend.service import Frontend
@@ -34,13 +36,25 @@ def openai_routes(frontend: Frontend) -> APIRouter:
 
     @routes.post("/completions")
     async def completions(request: Request) -> Response:
-        fields = read_fields(await read_json_object(request), CompletionFields, UNSUPPORTED_IN_COMPLETIONS)
-        return CallResponse(frontend, fields.queries(), CompletionFormat(fields))
+        body = await read_json_object(request)
+        fields = read_fields(body, CompletionFields, UNSUPPORTED_IN_COMPLETIONS)
+        return CallResponse(frontend, fields.queries(body), CompletionFormat(fields))
 
     @routes.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        fields = read_fields(await read_json_object(request), ChatFields, UNSUPPORTED_IN_CHAT)
-        return CallResponse(frontend, fields.queries(), ChatFormat(fields))
+        body = await read_json_object(request)
+        fields = read_fields(body, ChatFields, UNSUPPORTED_IN_CHAT)
+        return CallResponse(frontend, fields.queries(body), ChatFormat(fields))
+
+    @routes.post("/responses")
+    async def responses(request: Request) -> Response:
+        body = await read_json_object(request)
+        fields = ResponseFields.read(body)
+        return CallResponse(frontend, fields.queries(body), ResponseFormat(fields), last_event=b"")
+
+    @routes.api_route("/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored_response() -> Response:
+        raise RequestError(404, f"{NOTHING_IS_STORED}; to end a running one, hang up or use /abort_request")
 
     @routes.get("/models")
     async def list_models() -> Response:

@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import tokenizers
 
 from splitserve.errors import StartupError
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.query import Chat
+from splitserve.frontend.token_bytes import TokenBytes
 
 _TYPICAL_MAX_CHARS_PER_TOKEN = 8
 
@@ -21,6 +21,10 @@ def import_auto_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer
+
+
+class TemplateError(Exception):
+    pass
 
 
 class Tokenizer:
@@ -32,8 +36,14 @@ class Tokenizer:
         if self.backend.get_vocab_size() <= len(pretrained.all_special_tokens):
             # For some families transformers makes up an empty tokenizer when it finds no files.
             raise ValueError("its files hold no vocabulary")
+        self.bos_token_id: int | None = pretrained.bos_token_id
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.bos_token_id: int | None = pretrained.bos_token_id
+        self.chat_template = str(pretrained.chat_template or "")  # all of them, if the model has several
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.token_bytes = TokenBytes(self.backend).of
         # These would reach transformers as arguments, and one of them replaces the template itself.
         self._reserved_variables = {"messages", *inspect.signature(type(pretrained).apply_chat_template).parameters}
 
@@ -59,16 +69,51 @@ class Tokenizer:
         except Exception:
             return
 
-    def encode(self, prompt: str | Chat, field: str, max_tokens: int) -> list[int]:
-        is_chat = isinstance(prompt, Chat)
-        text = self._render(prompt) if isinstance(prompt, Chat) else prompt
+    def encode(self, text: str, field: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
         self._refuse_far_too_long(text, field, max_tokens)
-        # A chat template writes the special tokens itself.
-        return self._encode(text, add_special_tokens=not is_chat) if text else []
+        return self._encode(text, add_special_tokens=add_special_tokens) if text else []
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+        return text
+
+    def token_label(self, token_id: int) -> str:
+        """A token's text, or its bytes written out as OpenAI does if they are no text."""
+        token = self.token_bytes(token_id)
+        try:
+            return token.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+    def marker_id(self, marker: str) -> int | None:
+        """None unless `marker` is one token."""
+        token_id: int | None = self.backend.token_to_id(marker)
+        return token_id
+
+    def render(
+        self, messages: list[dict[str, Any]], *, tools: Sequence[object], continues: bool, variables: Mapping[str, Any]
+    ) -> str:
+        """Raises `TemplateError` if the template dislikes them."""
+        if reserved := self._reserved_variables & variables.keys():
+            raise BadRequestError("chat_template_kwargs", f"{min(reserved)!r} is not a variable that may be set")
+        if not self._pretrained.chat_template:
+            raise TemplateError("the model has no chat template; start it with --chat-template")
+        try:
+            text: str = self._pretrained.apply_chat_template(  # in Jinja's immutable sandbox
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and fails on input that it dislikes in any way
+            raise TemplateError(f"the chat template refused them: {_one_line(error)}") from None
+        return text
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch calls let go of the GIL.
@@ -84,23 +129,6 @@ class Tokenizer:
                     field, f"{len(text)} characters are far more than the limit of {max_tokens} tokens"
                 )
             num_chars *= 2
-
-    def _render(self, chat: Chat) -> str:
-        if not self._pretrained.chat_template:
-            raise BadRequestError("messages", "the model has no chat template; start it with --chat-template")
-        if reserved := self._reserved_variables & chat.template_variables.keys():
-            raise BadRequestError("chat_template_kwargs", f"{min(reserved)!r} is not a variable that may be set")
-        try:
-            text: str = self._pretrained.apply_chat_template(  # in Jinja's immutable sandbox
-                chat.messages,
-                tokenize=False,
-                add_generation_prompt=not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **chat.template_variables,
-            )
-        except Exception as error:  # a template is a program, and fails on input that it dislikes in any way
-            raise BadRequestError("messages", f"the chat template refused them: {_one_line(error)}") from None
-        return text
 
 
 def _one_line(error: Exception) -> str:

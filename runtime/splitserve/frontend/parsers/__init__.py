@@ -1,0 +1,1 @@
+"""Splits an answer into reasoning, text and tool calls while it streams."""
