@@ -13,7 +13,8 @@ import xxhash
 
 from engine_client import DEADLINE_S, fake_engine
 from fake_runner import VOCAB_SIZE, fake_capacity, reference_output, reference_slots
-from splitserve.protocol.messages import FlushCache, Handoff
+from splitserve.protocol.calls import FlushCache
+from splitserve.protocol.messages import Handoff
 from splitserve.transfer.copier import PageCopier
 
 SECRET = b"the secret of this test"
@@ -79,7 +80,7 @@ def to_prefill(prefill):
 @pytest.fixture
 def from_decode(decode):
     """The connection that a request on the decode engine has opened, and that request's answer."""
-    assert decode.client.call(FlushCache(0)).ok
+    assert decode.client.ask(FlushCache()).problem is None
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(DEADLINE_S)
         handoff = Handoff(side="receive", room=7, host="127.0.0.1", port=listener.getsockname()[1])

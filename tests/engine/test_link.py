@@ -12,7 +12,8 @@ from zmq.utils.monitor import recv_monitor_message
 from engine_client import DEADLINE_S, Client, fake_engine, wait_until
 from fake_runner import reference_output
 from splitserve.engine.router_socket import MAX_FRAME_BYTES, MAX_UNSENT_MESSAGES
-from splitserve.protocol.messages import Abort, FetchFrontend, FlushCache, Hello
+from splitserve.protocol.calls import FlushCache
+from splitserve.protocol.messages import Abort, FetchFrontend, Hello
 from splitserve.protocol.secret import ClusterSecret
 
 PROMPT = list(range(1, 22))
@@ -138,10 +139,10 @@ def test_two_frontends_may_use_the_same_id_and_abort_only_their_own(engine):
 
 def test_the_cache_is_flushed_only_when_idle(engine):
     waiting = engine.client.submit(PROMPT, 1, handoff=engine.handoff()[0])
-    assert not engine.client.call(FlushCache(1)).ok
+    assert "has requests" in engine.client.ask(FlushCache()).problem
     engine.client.send(Abort(waiting.submit.rid, 0))
     engine.client.generate(PROMPT, 20, stop_token_ids=reference_output(PROMPT, 1))
-    assert engine.client.call(FlushCache(2)).ok
+    assert engine.client.ask(FlushCache()).problem is None
     assert engine.client.generate(PROMPT, 1).cached_tokens.device == 0
 
 

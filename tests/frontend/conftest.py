@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from scripted_service import Service
 from servers import PATIENCE_S, Server
 
 
@@ -35,6 +36,20 @@ def server(request, servers):
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def shared_service(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        service = Service(tmp_path_factory.mktemp("service") / "service.json", stack)
+        yield service
+        assert "Traceback" not in service.router.log
+
+
+@pytest.fixture
+def service(shared_service):
+    yield shared_service
+    shared_service.clear()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from scripted_engine import ScriptedWorker
 from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
 from splitserve.launch.nodes import RouterNode, WorkerNode
-from splitserve.options import RoutingOptions, ServeOptions, from_mapping
+from splitserve.options import RouterOptions, ServeOptions, from_mapping
 from splitserve.routing.discovery import fixed_workers
 from splitserve.routing.worker import Listing, WorkerSpec
 
@@ -40,8 +40,8 @@ def test_a_router_beyond_loopback_has_control_routes_only_with_an_admin_key(
     is_loopback, api_key, admin_key, sent, status
 ):
     async def check():
-        listener = SimpleNamespace(is_loopback=is_loopback, api_key=api_key, admin_key=admin_key)
-        node = RouterNode(listener, RoutingOptions(), fixed_workers([]), {})
+        listener = SimpleNamespace(url="http://here:1", is_loopback=is_loopback, api_key=api_key, admin_key=admin_key)
+        node = RouterNode(listener, from_mapping(RouterOptions, {}), fixed_workers([]), {})
         assert await status_of(node, listener, "/abort_request", sent) == status
         assert await status_of(node, listener, "/flush_cache", sent) == (400 if status == 200 else status)  # no engine
         await node.close()

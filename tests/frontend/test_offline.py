@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import math
 import subprocess
 import sys
 
 import psutil
 import pytest
+import torch
 
 import splitserve
 from servers import PATIENCE_S, wait_until
-from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy, tiny_tokenizer
+from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy, reference_model, tiny_tokenizer
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 LONG = GREEDY | {"max_new_tokens": 4000}
@@ -37,6 +39,28 @@ def test_a_batch_too_large_for_one_message_is_answered_in_full(engine, tiny_mode
     prompt = distinct_ids(1025)
     replies = engine.generate(input_ids=[prompt] * 100, sampling_params=GREEDY | {"max_new_tokens": 1})
     assert [reply["output_ids"] for reply in replies] == [reference_greedy(tiny_model, prompt, 1)] * 100
+
+
+def test_arrays_of_embeddings_are_answered_like_their_tokens(engine, tiny_model):
+    prompt = distinct_ids(255)
+    embeds = reference_model(tiny_model).get_input_embeddings().weight[prompt].detach().numpy()
+    replies = engine.generate(input_embeds=[embeds, torch.from_numpy(embeds)], sampling_params=GREEDY | {"n": 2})
+    assert [reply["output_ids"] for reply in replies] == [reference_greedy(tiny_model, prompt, 12)] * 4
+
+
+def test_a_stream_keeps_each_events_logprobs_and_scores_agree_with_them(engine, tiny_model):
+    prompt, labels = distinct_ids(9), [7, 300]
+    with torch.inference_mode():
+        expected = reference_model(tiny_model)(torch.tensor([prompt])).logits[0, -1].softmax(0)[labels].tolist()
+    stream = engine.generate(None, GREEDY, prompt, stream=True, return_logprob=True, token_ids_logprob=labels)
+    events = list(stream)
+    for event in events:
+        assert [token_id for _, token_id, _ in event["meta_info"]["output_token_logprobs"]] == event["output_ids"]
+    first = events[0]["meta_info"]["output_token_ids_logprobs"][0]
+    assert [math.exp(logprob) for logprob, _, _ in first] == pytest.approx(expected, rel=1e-3)
+    assert engine.score(prompt[:5], [prompt[5:]], labels) == [pytest.approx(expected, rel=1e-3)]
+    scores = asyncio.run(engine.async_score(prompt[5:], [prompt[:5]], labels, item_first=True))
+    assert scores == [pytest.approx(expected, rel=1e-3)]
 
 
 def test_every_way_of_calling_gives_the_same_answer(engine):
@@ -71,10 +95,12 @@ def test_mistakes_raise_with_the_fields_name(engine):
         engine.generate("\ud800")
     with pytest.raises(ValueError, match=r"sampling_params\.temperature"):
         engine.generate("a", {"temperature": float("nan")})
-    with pytest.raises(ValueError, match="return_logprob: not supported"):
-        engine.generate("a", return_logprob=True)
-    with pytest.raises(ValueError, match=r"sampling_params\.n: the samples repeat"):
-        engine.generate(input_ids=[[5] * 4000] * 40, sampling_params={"n": 128})
+    with pytest.raises(ValueError, match="lora_path: not supported"):
+        engine.generate("a", lora_path="tone")
+    with pytest.raises(ValueError, match=r"sampling_params\.custom_params: must be JSON"):
+        engine.generate("a", {"custom_params": {"set": object()}}, custom_logit_processor="any")
+    with pytest.raises(ValueError, match="cache_salt: holds a lone surrogate"):
+        engine.generate("a", cache_salt="\ud800")
     with pytest.raises(TypeError, match="sampling_param"):
         engine.generate("a", sampling_param={})
     with pytest.raises(ValueError, match="port is an option of servers"):

@@ -1,6 +1,5 @@
 """A real router over scripted workers, which fail exactly where a test wants them to."""
 
-import contextlib
 import shutil
 import signal
 import socket
@@ -9,6 +8,7 @@ import msgspec
 import pytest
 
 from scripted_engine import ScriptedWorker
+from scripted_service import take_attempt
 from servers import Server, generate_body, wait_until
 from splitserve.protocol.messages import Abort, CancelHandoff
 from splitserve.protocol.service import ServiceState, WorkerAddress
@@ -17,63 +17,9 @@ from splitserve.routing.dispatch import MAX_ATTEMPTS
 PROMPT = [5, 6, 7]
 
 
-class Service:
-    """A router, and the file that tells it its workers."""
-
-    def __init__(self, path, stack):
-        self._path, self._stack, self._members = path, stack, []
-        self.publish()
-        self.router = stack.enter_context(Server.router("--service-file", path))
-
-    def add(self, **settings):
-        worker = self._stack.enter_context(ScriptedWorker(**settings))
-        self._members.append(worker)
-        self.publish()
-        self.wait_for_state(worker, "ready")
-        return worker
-
-    def publish(self, terminating=(), name=None):
-        workers = tuple(WorkerAddress(url=worker.url, terminating=worker in terminating) for worker in self._members)
-        self.write(msgspec.json.encode(ServiceState(workers=workers, served_model_name=name)))
-
-    def write(self, content):
-        draft = self._path.with_suffix(".new")
-        draft.write_bytes(content)
-        draft.replace(self._path)
-
-    def wait_for_state(self, worker, state):
-        wait_until(lambda: (worker.url, state) in [(row["url"], row["state"]) for row in self.router.workers()], state)
-
-    def clear(self):
-        members, self._members = self._members, []
-        self.publish()
-        wait_until(lambda: not self.router.workers(), "the router has no worker")
-        for worker in members:
-            worker.die()
-
-
-@pytest.fixture(scope="module")
-def shared_service(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        service = Service(tmp_path_factory.mktemp("service") / "service.json", stack)
-        yield service
-        assert "Traceback" not in service.router.log
-
-
-@pytest.fixture
-def service(shared_service):
-    yield shared_service
-    shared_service.clear()
-
-
 @pytest.fixture
 def ask(service, background):
     return lambda **params: background(service.router.generate, PROMPT, **params)
-
-
-def take_attempt(*workers):
-    worker = wait_until(lambda: next((worker for worker in workers if worker.has_messages), None), "a worker has work")
-    return worker, worker.next_message()
 
 
 def test_one_request_at_a_time_reaches_every_rank_of_both_roles(service, ask):

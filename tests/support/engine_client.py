@@ -59,8 +59,15 @@ class Client:
 
     def call(self, message):
         self.send(message)
+        return self.next_reply()
+
+    def next_reply(self):
         self.wait_for(lambda: self._replies)
         return self._replies.popleft()
+
+    def ask(self, call):
+        """The `CallResult` of one of the calls in `protocol/calls.py`."""
+        return self.call(messages.CallRequest(0, type(call).__name__, msgspec.msgpack.encode(call)))
 
     def status(self):
         self._beat()
@@ -120,6 +127,8 @@ class Client:
         elif isinstance(message, messages.EngineStatus):
             self._num_unanswered_beats -= 1
             self._status = message
+        elif isinstance(message, messages.RollCall):
+            self.send(messages.Present(message.number))
         else:
             self._replies.append(message)
 

@@ -4,13 +4,18 @@ Its "model" is a folder. While that has a file `gate`, no more steps run than th
 is the KV fingerprint.
 """
 
+import os
+import resource
 import sys
 import time
 import types
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fake_runner import FakeRunner, fake_capacity, fake_model
 from splitserve.engine.main import main
+from splitserve.protocol.calls import MemoryUsage
 
 
 class GatedRunner(FakeRunner):
@@ -18,6 +23,13 @@ class GatedRunner(FakeRunner):
         super().__init__(capacity)
         self._gate = gate
         self._num_steps = 0
+        self.seed_offset = 0
+
+    def submit(self, plan):
+        for index, setup in enumerate(plan.setups):
+            sampling = replace(setup.sampling, seed=setup.sampling.seed + self.seed_offset)
+            plan.setups[index] = setup._replace(sampling=sampling)
+        return super().submit(plan)
 
     def run_next(self):
         while self._is_held():
@@ -32,15 +44,40 @@ class GatedRunner(FakeRunner):
             return False
 
 
+class FakeWeights:
+    """A checkpoint's name is its fingerprint, and a number that is added to every seed."""
+
+    def __init__(self, runner):
+        self._runner = runner
+
+    def stage_from_disk(self, model_path):
+        def install(info):
+            self._runner.seed_offset = int(model_path)
+            fingerprint = model_path if self._runner.seed_offset else "fake"
+            return replace(info, model_fingerprint=fingerprint, kv_fingerprint=fingerprint)
+
+        return install
+
+
 def start_runner(model, options, limits):
     folder, num_pages = Path(model.model_path), (options.max_total_tokens or 4096) // options.page_size
     capacity = fake_capacity(
         (num_pages, num_pages + 3), options.page_size, limits.max_running_requests, limits.chunked_prefill_size
     )
     runner = GatedRunner(capacity, folder / "gate")
-    return types.SimpleNamespace(runner=runner, page_memory=runner, model=fake_model(folder.name), tokenizer_files={})
+    return types.SimpleNamespace(
+        runner=runner,
+        page_memory=runner,
+        model=fake_model(folder.name),
+        tokenizer_files={},
+        weights=FakeWeights(runner),
+        profiler=None,
+        memory=MemoryUsage(),
+    )
 
 
 if __name__ == "__main__":
+    if max_files := int(os.environ.get("FAKE_ENGINE_MAX_FILES", 0)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     sys.modules["splitserve.runner.startup"] = types.SimpleNamespace(start_runner=start_runner, StartedRunner=object)
     main(int(sys.argv[1]))

@@ -24,28 +24,47 @@ class Attempt:
         self.submit, self.request, self.handoff = submit, submit.request, submit.handoff
         self.position = len(submit.request.output_ids)
 
-    def output(self, token_ids, reason=None, *, position=None, **finish):
+    def output(self, token_ids, reason=None, *, position=None, records=b"", **finish):
         position = self.position if position is None else position
         self.position = position + len(token_ids)
         ending = reason and messages.Finish(reason=reason, **finish)
-        return messages.Output(self.submit.rid, self.submit.attempt, position, list(token_ids), ending)
+        return messages.Output(self.submit.rid, self.submit.attempt, position, list(token_ids), ending, None, records)
 
     def emit(self, token_ids, reason=None, **settings):
         self.emit_outputs([self.output(token_ids, reason, **settings)])
+
+    def emit_prompt_records(self, position, data):
+        output = self.output([])
+        output.prompt_records = messages.PromptRecords(position, data)
+        self.emit_outputs([output])
 
     def emit_outputs(self, outputs):
         self._worker.send(self._frontend, messages.Outputs(outputs))
 
 
 class ScriptedWorker:
-    def __init__(self, model_path=None, *, role="unified", secret=b"", model="m", kv="k", pool_tokens=4096, name=None):
+    def __init__(
+        self,
+        model_path=None,
+        *,
+        role="unified",
+        secret=b"",
+        model="m",
+        kv="k",
+        pool_tokens=4096,
+        name=None,
+        dp_rank=0,
+        options=None,
+    ):
         self.is_frozen = False
         self.is_draining = False
         self.status = {}
+        self.max_frame_bytes = 0
+        self._dp_rank = dp_rank
         self._role, self._model, self._kv, self._pool_tokens = role, model, kv, pool_tokens
         paths = Path(model_path).iterdir() if model_path else ()
         self._bundle = messages.FrontendBundle(
-            options=FrontendOptions(skip_tokenizer_init=model_path is None, served_model_name=name),
+            options=FrontendOptions(skip_tokenizer_init=model_path is None, served_model_name=name, **options or {}),
             files={path.name: path.read_bytes() for path in paths if path.suffix in (".json", ".jinja", ".py")},
         )
         self._received = queue.Queue()
@@ -102,6 +121,7 @@ class ScriptedWorker:
                 self._socket.send_multipart(frames)
             if self._socket in readable:
                 frontend, frame = self._socket.recv_multipart()
+                self.max_frame_bytes = max(self.max_frame_bytes, len(frame))
                 reply = None if self.is_frozen else self._handle(frontend, frame)
                 if reply:
                     self._socket.send_multipart([frontend, msgspec.msgpack.encode(reply)])
@@ -114,6 +134,8 @@ class ScriptedWorker:
                 return messages.EngineStatus(engine_id=self.url, **self.status)
             case messages.FetchFrontend():
                 return self._bundle
+            case messages.CallRequest():
+                return messages.CallResult(message.call_id, problem="a script takes no calls", status_code=400)
             case messages.SubmitBatch():
                 for submit in message.submits:
                     self._received.put(Attempt(self, frontend, submit))
@@ -136,7 +158,7 @@ class ScriptedWorker:
             protocol_version=messages.PROTOCOL_VERSION,
             engine_id=self.url,
             role=self._role,
-            dp_rank=0,
+            dp_rank=self._dp_rank,
             model=model,
             page_size=16,
             max_total_num_tokens=self._pool_tokens,

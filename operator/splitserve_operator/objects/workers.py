@@ -87,6 +87,7 @@ def worker_template(service: Service, role: WorkerRole) -> Manifest:
         "engine_port": ENGINE_PORT,
         "cluster_secret_file": f"{SECRET_FOLDER}/{CLUSTER_SECRET_KEY}",
         "api_key_file": f"{SECRET_FOLDER}/{WORKER_API_KEY}",
+        "disable_weight_updates": True,
     }
     ports = {"engine": ENGINE_PORT}
     if role == "prefill":

@@ -15,6 +15,7 @@ _WORKER_KEY = "the workers' key is in the service's Secret"
 _OWNED_BY_OPERATOR = {
     "model_path": "use spec.model.uri",
     "revision": "use spec.model.revision",
+    "disable_weight_updates": "a pod's weights are always those of spec.model",
     "served_model_name": "use spec.model.name",
     "device": "use spec.runtime.accelerator",
     "base_gpu_id": "each worker is given its GPU",

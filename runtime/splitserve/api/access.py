@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from splitserve.api.control import CONTROL_PATHS, PROBE_PATHS
+from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_error
 from splitserve.api.replies import json_response
+from splitserve.frontend.errors import RequestError
+
+OPEN_PATHS = frozenset({"/ready", "/engines"})
+OPEN_PREFIXES = ("/health", "/metrics")
 
 
 @dataclass(frozen=True)
@@ -20,29 +24,35 @@ class AccessRules:
 class AccessMiddleware:
     """Plain ASGI, and it hands `send` on untouched, so a stream pays nothing per token for it."""
 
-    def __init__(self, app: ASGIApp, rules: AccessRules) -> None:
+    def __init__(self, app: ASGIApp, rules: AccessRules, admin_paths: frozenset[str]) -> None:
         self._app = app
         self._rules = rules
+        self._admin_paths = admin_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refusal(scope) or self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Response | None:
         rules, path = self._rules, scope["path"]
-        if path in PROBE_PATHS or scope["method"] == "OPTIONS":
+        if path in OPEN_PATHS or path.startswith(OPEN_PREFIXES) or scope["method"] == "OPTIONS":
             return None
         key = rules.api_key
-        if path in CONTROL_PATHS:
+        if path.rstrip("\n") in self._admin_paths:  # a route's pattern ends in `$`, which lets a newline follow
             if not rules.allows_control:
                 return json_response({"error": "a router beyond loopback needs --admin-api-key for this route"}, 403)
             key = rules.admin_key or key
-        if key is None or _has_bearer(scope, key):
+        if key is None or _has_key(scope, key):
             return None
+        if path.startswith(MESSAGES_PATH):
+            return json_response(describe_anthropic_error(RequestError(401, "Unauthorized")), 401)
         response = json_response({"error": "Unauthorized"}, 401)
         response.headers["www-authenticate"] = "Bearer"
         return response
 
 
-def _has_bearer(scope: Scope, key: str) -> bool:
-    scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
+def _has_key(scope: Scope, key: str) -> bool:
+    """As a bearer token, or in the header that Anthropic's clients use."""
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = (token if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key"))
+    return any(each is not None and hmac.compare_digest(each.strip(), key.encode()) for each in offered)

@@ -42,6 +42,7 @@ class KvCache:
         self.num_pages = self._smallest_pool.num_free
         self._tree = RadixTree(self._pools, page_size * array("I").itemsize)
         self.reuses_prefixes = reuse_prefixes
+        self.num_evicted_pages = 0  # to make room, so a flush does not count
 
     @property
     def num_evictable_pages(self) -> int:
@@ -82,7 +83,9 @@ class KvCache:
         if num_missing > self._tree.num_evictable_pages:
             return False
         if num_missing > 0:
+            num_evictable_before = self._tree.num_evictable_pages
             self._tree.evict(num_missing)
+            self.num_evicted_pages += num_evictable_before - self._tree.num_evictable_pages
         for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
             page_table.extend(pool.allocate(num_pages))
         return True

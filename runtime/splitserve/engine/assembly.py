@@ -5,14 +5,20 @@ import uuid
 from contextlib import ExitStack
 
 from splitserve.engine.bundle import pack_bundle, read_chat_template
+from splitserve.engine.description import offer_description
+from splitserve.engine.desk import Desk
 from splitserve.engine.inbox import Inbox
 from splitserve.engine.lifeline import Launch
 from splitserve.engine.link import Link
 from splitserve.engine.listeners import open_bootstrap_listener, peer_address
 from splitserve.engine.loop import EngineLoop
 from splitserve.engine.monitor import Monitor
+from splitserve.engine.pacing import Pacing, SlowedRunner
+from splitserve.engine.profiling import ProfiledRunner
 from splitserve.engine.router_socket import RouterSocket
-from splitserve.guidance.preparer import Preparer
+from splitserve.engine.sessions import SessionStore
+from splitserve.engine.weight_updates import WeightUpdates
+from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
 from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendBundle
 from splitserve.protocol.secret import ClusterSecret
@@ -27,6 +33,7 @@ def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None
     """The loop, ready to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
     options = launch.options
     secret = ClusterSecret.load(options.cluster.cluster_secret_file)
+    check_backend(options.guidance)
     chat_template = read_chat_template(options.frontend)
     router, engine_port, bootstrap_listener = RouterSocket(launch.endpoint), None, None
     if launch.serve_peers:
@@ -52,7 +59,8 @@ def connect_parts(
     copier = PageCopier(started.page_memory, capacity.groups, capacity.page_size)
     local_end = LocalEnd(started.model, copier, secret, options.handoff.disaggregation_timeout)
     transfers = PeerTransfers(local_end, bootstrap_listener, inbox.wake)
-    guides = Preparer(inbox.wake)
+    tokenizer_files = {} if options.frontend.skip_tokenizer_init else started.tokenizer_files
+    guides = Preparer(options.guidance, started.model, tokenizer_files, inbox.wake)
     scheduler = Scheduler(capacity, started.model, options.scheduler, transfers, guides)
     info = EngineInfo(
         protocol_version=PROTOCOL_VERSION,
@@ -64,8 +72,18 @@ def connect_parts(
         max_total_num_tokens=scheduler.limits.max_total_tokens,
         bootstrap_port=bootstrap_listener.getsockname()[1] if bootstrap_listener else None,
     )
-    monitor = Monitor(info.engine_id, scheduler, options.scheduler.decode_log_interval)
+    monitor = Monitor(
+        info.engine_id, scheduler, guides.status, transfers.figures.status, options.scheduler.decode_log_interval
+    )
     link = Link(router, inbox, info, bundle, monitor.status)
-    link.start()
+    desk = Desk(link, inbox)
+    runner = SlowedRunner(ProfiledRunner(started.runner, started.profiler, info, desk), desk)
     depth = 1 if options.scheduler.disable_overlap_schedule else 2
-    return EngineLoop(inbox, link, scheduler, started.runner, transfers, guides, monitor, depth)
+    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, depth)
+    Pacing(loop, desk)
+    WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
+    SessionStore(options.sessions, link, desk)
+    offer_description(desk, options, started.memory, monitor.status)
+    desk.start()
+    link.start(desk.receive)
+    return loop

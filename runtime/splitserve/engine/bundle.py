@@ -15,10 +15,13 @@ def read_chat_template(options: FrontendOptions) -> dict[str, bytes]:
     """The files that replace the model's own."""
     if options.chat_template is None:
         return {}
+    if options.chat_template.endswith(".json"):
+        raise StartupError("--chat-template: conversation templates in JSON are not supported; give a Jinja file")
     try:
         return {CHAT_TEMPLATE_FILE: Path(options.chat_template).read_text(encoding="utf-8").encode()}
     except OSError as error:
-        raise StartupError(f"--chat-template: cannot read {options.chat_template}: {error.strerror}") from None
+        advice = "" if "/" in options.chat_template else "; no templates are built in, so give a Jinja file"
+        raise StartupError(f"--chat-template: cannot read {options.chat_template}: {error.strerror}{advice}") from None
     except UnicodeDecodeError:
         raise StartupError(f"--chat-template: {options.chat_template} is not UTF-8 text") from None
 

@@ -2,9 +2,10 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from splitserve.protocol.messages import Abort, CancelHandoff, FlushCache, Submit, SubmitBatch
+from splitserve.protocol.messages import Abort, CancelHandoff, Submit, SubmitBatch
 
 MAX_BYTES = 256 * 2**20
 OVERHEAD_BYTES = 256  # of the objects around even the smallest message
@@ -15,7 +16,14 @@ class Lapsed:
     """A frontend has stopped sending heartbeats."""
 
 
-Command = Submit | SubmitBatch | Abort | CancelHandoff | FlushCache | Lapsed
+@dataclass(frozen=True)
+class Errand:
+    """Work that another thread needs done on the loop's."""
+
+    run: Callable[[], None]
+
+
+Command = Submit | SubmitBatch | Abort | CancelHandoff | Lapsed | Errand
 
 
 class Inbox:

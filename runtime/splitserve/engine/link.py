@@ -14,6 +14,7 @@ from splitserve.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_TIMEOUT_S,
     Abort,
+    CallRequest,
     EngineInfo,
     EngineStatus,
     FetchFrontend,
@@ -24,6 +25,7 @@ from splitserve.protocol.messages import (
     Message,
     Output,
     Outputs,
+    Present,
     ToEngine,
 )
 
@@ -37,10 +39,13 @@ FULL_INBOX_PAUSE_S = 0.01
 
 UNDELIVERED = Finish(reason="error", status_code=503, message="the engine could not deliver this request's output")
 
+CallTaker = Callable[[bytes, CallRequest | Present], None]
+
 
 @dataclass
 class Frontend:
     num_silent_ticks: int = 0
+    lacks_info: bool = False  # it has not been told of new weights, and would take their outputs for the old ones'
     # The attempts whose outputs could not be sent, with the position of the first one lost. They are aborted, and
     # their frontend is told so as soon as it can be reached again.
     undelivered: dict[tuple[str, int], int] = field(default_factory=dict)
@@ -57,15 +62,25 @@ class Link:
     ) -> None:
         self._router = router
         self._inbox = inbox
-        self._info = info
+        self.info = info
         self._bundle_frame = msgspec.msgpack.encode(bundle)
         self._status = status
         self._decoder = msgspec.msgpack.Decoder(ToEngine)
         self._frontends: dict[bytes, Frontend] = {}
-        self._lock = threading.Lock()  # for `_frontends` and their `undelivered`
+        self._lock = threading.Lock()  # for `info`, `_frontends` and their state
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="link", daemon=True).start()
+    def start(self, desk: CallTaker) -> None:
+        threading.Thread(target=self._run, args=(desk,), name="link", daemon=True).start()
+
+    def live_frontends(self) -> list[bytes]:
+        with self._lock:
+            return [identity for identity, each in self._frontends.items() if each.num_silent_ticks < TICKS_TO_LAPSE]
+
+    def publish(self, info: EngineInfo) -> None:
+        with self._lock:
+            self.info = info
+            for identity, frontend in self._frontends.items():
+                frontend.lacks_info = not self.send(identity, info)
 
     def send(self, identity: bytes, message: Message) -> bool:
         return self._router.send(identity, msgspec.msgpack.encode(message))
@@ -75,7 +90,7 @@ class Link:
             with self._lock:
                 frontend = self._frontends.get(identity)
                 # Nothing may follow a lost output, or the frontend would see a gap.
-                if frontend and (frontend.undelivered or not self.send(identity, Outputs(outputs))):
+                if frontend and (frontend.undelivered or frontend.lacks_info or not self.send(identity, Outputs(outputs))):
                     self._give_up(identity, frontend, outputs)
 
     def _give_up(self, identity: bytes, frontend: Frontend, outputs: list[Output]) -> None:
@@ -86,19 +101,19 @@ class Link:
                 frontend.undelivered[output.rid, output.attempt] = output.position
                 self._inbox.put(identity, Abort(output.rid, output.attempt))
 
-    def _run(self) -> None:
+    def _run(self, desk: CallTaker) -> None:
         next_tick_s = time.monotonic() + TICK_S
         while True:
             if self._inbox.is_full:
                 time.sleep(FULL_INBOX_PAUSE_S)  # ZMQ's own queues fill next, and then the frontends wait
                 continue
             if frames := self._router.receive(TICK_S):
-                self._on_frames(*frames)
+                self._on_frames(desk, *frames)
             if time.monotonic() >= next_tick_s:
                 next_tick_s = time.monotonic() + TICK_S
                 self._tick()
 
-    def _on_frames(self, identity: bytes, *frames: bytes) -> None:
+    def _on_frames(self, desk: CallTaker, identity: bytes, *frames: bytes) -> None:
         try:
             (frame,) = frames
             message = self._decoder.decode(frame)
@@ -108,11 +123,14 @@ class Link:
         self._hear_from(identity)
         match message:
             case Hello():
-                self.send(identity, self._info)
+                with self._lock:
+                    self.send(identity, self.info)
             case Heartbeat():
                 self.send(identity, self._status())
             case FetchFrontend():
                 self._router.send(identity, self._bundle_frame)
+            case CallRequest() | Present():
+                desk(identity, message)
             case _:
                 self._inbox.put(identity, message, len(frame))
 
@@ -120,6 +138,8 @@ class Link:
         with self._lock:
             frontend = self._frontends.setdefault(identity, Frontend())
             frontend.num_silent_ticks = 0
+            if frontend.lacks_info:
+                frontend.lacks_info = not self.send(identity, self.info)
             notices = [
                 Output(*attempt, position, [], UNDELIVERED) for attempt, position in frontend.undelivered.items()
             ]

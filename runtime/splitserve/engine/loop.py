@@ -4,10 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from splitserve.engine.inbox import Command, Inbox, Lapsed
+from splitserve.engine.inbox import Command, Errand, Inbox, Lapsed
 from splitserve.engine.link import Link
 from splitserve.engine.monitor import Monitor
-from splitserve.protocol.messages import Abort, CallResult, CancelHandoff, FlushCache, Submit, SubmitBatch
+from splitserve.protocol.messages import Abort, CancelHandoff, Submit, SubmitBatch
 from splitserve.scheduler.guides import Guides
 from splitserve.scheduler.request import RequestKey
 from splitserve.scheduler.scheduler import Scheduler
@@ -48,6 +48,11 @@ class EngineLoop:
             self._commit_oldest()
         return True
 
+    def settle(self) -> None:
+        """For errands: finish the steps that are in flight."""
+        while self.in_flight:
+            self._commit_oldest()
+
     def _commit_oldest(self) -> None:
         self.scheduler.commit(self.in_flight.popleft().result())
         self.link.send_outputs(self.scheduler.take_outputs())
@@ -71,16 +76,7 @@ class EngineLoop:
                 self.scheduler.abort(RequestKey(frontend, rid, attempt))
             case CancelHandoff(rid, attempt):
                 self.scheduler.cancel_load(RequestKey(frontend, rid, attempt), "the frontend says that it is gone")
-            case FlushCache(call_id):
-                self.link.send(frontend, self._flush_cache(call_id))
+            case Errand():
+                command.run()
             case Lapsed():
                 self.scheduler.fail_frontend(frontend, "the engine heard no heartbeat from this request's frontend")
-
-    def _flush_cache(self, call_id: int) -> CallResult:
-        # A caller that has seen its last token takes the engine for idle, though a step past that may be in flight.
-        while self.in_flight:
-            self._commit_oldest()
-        if not self.scheduler.is_idle:
-            return CallResult(call_id, ok=False, message="the engine has requests; flush its cache when it is idle")
-        self.scheduler.cache.flush()
-        return CallResult(call_id, ok=True)

@@ -2,9 +2,12 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from splitserve.protocol.messages import EngineStatus
+import psutil
+
+from splitserve.protocol.messages import EngineStatus, GrammarStatus, HandoffStatus
 from splitserve.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -13,9 +16,19 @@ MIN_LOG_INTERVAL_S = 1.0
 
 
 class Monitor:
-    def __init__(self, engine_id: str, scheduler: Scheduler, log_interval_steps: int) -> None:
+    def __init__(
+        self,
+        engine_id: str,
+        scheduler: Scheduler,
+        grammars: Callable[[], GrammarStatus],
+        handoffs: Callable[[], HandoffStatus],
+        log_interval_steps: int,
+    ) -> None:
         self._engine_id = engine_id
         self._scheduler = scheduler
+        self._grammars = grammars
+        self._handoffs = handoffs
+        self._startup_s = max(time.time() - psutil.Process().create_time(), 0.0)
         self._log_interval_steps = log_interval_steps
         self._busy_since_s: float | None = None  # None while the loop waits for messages or transfers
         self._tokens_per_s = 0.0
@@ -33,10 +46,10 @@ class Monitor:
         self._window_s += now_s - self._busy_since_s
         self._busy_since_s = now_s
         self._num_unanswered = self._scheduler.num_requests
-        if self._window_s < MIN_LOG_INTERVAL_S:
-            return
-        self._tokens_per_s = (counters.num_generated_tokens - self._before.num_generated_tokens) / self._window_s
-        if counters.num_steps - self._before.num_steps >= self._log_interval_steps:
+        is_long_enough = self._window_s >= MIN_LOG_INTERVAL_S
+        if is_long_enough or (self._window_s and not self._before.num_steps):  # the first has no earlier rate to keep
+            self._tokens_per_s = (counters.num_generated_tokens - self._before.num_generated_tokens) / self._window_s
+        if is_long_enough and counters.num_steps - self._before.num_steps >= self._log_interval_steps:
             self._log()
             self._begin_window()
 
@@ -59,9 +72,18 @@ class Monitor:
             num_preemptions=counters.num_preemptions,
             num_steps=counters.num_steps,
             num_graph_steps=counters.num_graph_steps,
-            num_failed_handoffs=counters.num_failed_loads,
+            num_failed_handoffs=counters.num_failed_loads + counters.num_failed_stores,
             cache_hit_rate=counters.num_cached_tokens / max(counters.num_prompt_tokens, 1),
-            tokens_per_s=self._tokens_per_s if scheduler.num_requests else 0.0,
+            tokens_per_s=self._tokens_per_s if scheduler.num_requests and not scheduler.is_paused else 0.0,
+            is_paused=scheduler.is_paused,
+            grammars=self._grammars(),
+            handoffs=self._handoffs(),
+            max_running=scheduler.max_running,
+            num_queued_again=scheduler.waiting.num_preempted,
+            num_evicted_tokens=cache.num_evicted_pages * cache.page_size,
+            queue_time_s=counters.queue_time_s.snapshot(),
+            startup_s=self._startup_s,
+            last_tokens_per_s=self._tokens_per_s,
         )
 
     def _begin_window(self) -> None:

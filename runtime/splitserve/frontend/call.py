@@ -13,6 +13,7 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.metrics import RequestMetrics
 from splitserve.frontend.pairing import Order
 from splitserve.frontend.query import Query
+from splitserve.frontend.request_log import RequestLog
 from splitserve.frontend.requests import looks_ahead
 from splitserve.protocol.messages import Finish, GenerationRequest, Sampling
 from splitserve.routing.dispatch import Dispatcher
@@ -30,7 +31,9 @@ class Call:
     Nothing is queued per token. A reader that falls behind gets all that it missed in one step.
     """
 
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, metrics: RequestMetrics, arrived_at: float) -> None:
+    def __init__(
+        self, model: ServedModel, dispatcher: Dispatcher, metrics: RequestMetrics, log: RequestLog, arrived_at: float
+    ) -> None:
         self.model = model
         self.model_name = model.name
         self.created = int(time.time())
@@ -39,6 +42,7 @@ class Call:
         self.before_finish: Callable[[Answer], Awaitable[None]] | None = None  # the reader sees an end after this
         self._dispatcher = dispatcher
         self._metrics = metrics
+        self._log = log
         self._arrived_at = arrived_at
         self._loop = asyncio.get_running_loop()
         self._changed: OrderedDict[int, None] = OrderedDict()  # answers' indices, as an ordered set
@@ -66,6 +70,7 @@ class Call:
             rid = rids[index - first_index]
             self.answers.append(answer_type(index, rid, query, self.model, generation, first_sample, self._arrived_at))
         self._first_samples.append(self.answers[first_index])
+        self._log.on_start(self.answers[first_index])
         self._num_unfinished += len(orders)
         self.num_prompt_tokens += self.answers[first_index].num_prompt_tokens
 
@@ -95,6 +100,7 @@ class Call:
         for answer in self.answers:
             if answer.finish is None:
                 self._metrics.count_request(answer, is_aborted=True)
+                self._log.on_end(answer)
 
     async def wait(self) -> None:
         """Read every answer to its end. The first failure is raised."""
@@ -133,11 +139,12 @@ class Call:
         if len(answer.generation.output_ids) == num_tokens_before and answer.generation.finish is None:
             return False
         answer.advance()
-        self._metrics.time_tokens(num_tokens_before, answer.num_tokens, answer.read_at - read_before_at)
+        self._metrics.time_tokens(answer, num_tokens_before, answer.read_at - read_before_at)
         if answer.finish is not None:
             self._num_unfinished -= 1
             self._dispatcher.end(answer.generation, answer.finish)
             self._metrics.count_request(answer, is_aborted=answer.finish.reason in ("abort", "error"))
+            self._log.on_end(answer)
         return True
 
     def _awaits_prompt_records(self, answer: Answer) -> bool:

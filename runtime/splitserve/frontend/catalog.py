@@ -1,6 +1,7 @@
 """The models that the linked engines serve. During a rollout there are two, each with its own tokenizer."""
 
 import asyncio
+import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,7 +11,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import msgspec
 import xxhash
 
+from splitserve.frontend.chat_style import ChatStyle
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.model_defaults import read_model_defaults
 from splitserve.frontend.preferences import read_preferences
 from splitserve.frontend.tokenizer import Tokenizer, import_auto_tokenizer
 from splitserve.options import FrontendOptions
@@ -25,11 +28,18 @@ class ServedModel:
     tokenizer: Tokenizer | None
     options: FrontendOptions
     preferences: Mapping[str, Any]  # sampling fields, for requests that leave them out
+    chat_preferences: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those, over the model's own
+    chat: ChatStyle | None = None  # with a tokenizer
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise BadRequestError(field, "needs a tokenizer, and the model runs with --skip-tokenizer-init")
         return self.tokenizer
+
+    def require_chat(self, field: str) -> ChatStyle:
+        self.require_tokenizer(field)
+        assert self.chat is not None
+        return self.chat
 
 
 # For the answers to a request that is aborted before any model has been chosen for it.
@@ -66,12 +76,22 @@ class Catalog:
     async def register(self, link: EngineLink) -> None:
         # Each engine is asked, because a new chat template or served name leaves the fingerprint as it was.
         bundle = await link.fetch_bundle()
-        tokenizer = None
+        tokenizer = chat = None
         if not bundle.options.skip_tokenizer_init:
-            tokenizer = await asyncio.get_running_loop().run_in_executor(self._loader, self._tokenizer_for, bundle)
+            loop = asyncio.get_running_loop()
+            tokenizer = await loop.run_in_executor(self._loader, self._tokenizer_for, bundle)
+            chat = await loop.run_in_executor(self._loader, ChatStyle, tokenizer, bundle.options)
         name = bundle.options.served_model_name or link.info.model.model_path
         preferences = read_preferences(bundle.options.preferred_sampling_params)
-        self.latest = self._models[link] = ServedModel(name, link.info.model, tokenizer, bundle.options, preferences)
+        self.latest = self._models[link] = ServedModel(
+            name,
+            link.info.model,
+            tokenizer,
+            bundle.options,
+            preferences,
+            read_model_defaults(bundle) | preferences,
+            chat,
+        )
 
     def model_of(self, link: EngineLink) -> ServedModel:
         if self._models[link].info is not link.info.model:  # its weights have been updated

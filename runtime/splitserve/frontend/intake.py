@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import random
 from collections.abc import Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -39,11 +40,14 @@ class Job:
 class Intake:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="splitserve-tokenizer")
+        self._seed_sources: dict[int, random.Random] = {}  # by --random-seed, which a new revision may change
 
     async def take(
         self, queries: Sequence[Query], model: ServedModel, limits: Limits, *, limits_totals: bool
     ) -> list[Job]:
         """Each query has its limits. With `limits_totals`, so have all of them together."""
+        if model.options.random_seed is not None and "sampling_seed" not in model.preferences:
+            queries = self._seeded(queries, model.options.random_seed)
         if limits_totals:
             limits = dataclasses.replace(limits, default_logprobs=MAX_LOGPROBS // len(queries))
 
@@ -60,6 +64,10 @@ class Intake:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+    def _seeded(self, queries: Sequence[Query], random_seed: int) -> list[Query]:
+        draw = self._seed_sources.setdefault(random_seed, random.Random(random_seed)).getrandbits
+        return [dataclasses.replace(query, seed=draw(64)) if query.seed is None else query for query in queries]
 
 
 @dataclass
@@ -91,23 +99,28 @@ class Totals:
 
 
 def _job_of(query: Query, model: ServedModel, limits: Limits) -> Job:
-    if model.preferences:
-        query = apply_preferences(query, model.preferences)
+    if preferences := model.chat_preferences if isinstance(query.prompt, Chat) else model.preferences:
+        query = apply_preferences(query, preferences)
     if query.needs_text:
         model.require_tokenizer(query.names.prompt)
     if query.sampling.stops_on_text:
         model.require_tokenizer(query.field("stop" if query.sampling.stop else "stop_regex"))
         for pattern in query.sampling.stop_regexes:
             compile_stop_regex(query.field("stop_regex"), pattern)
-    prompt_ids, prompt_embeds = _encode_prompt(query, model, limits)
+    prompt = query.prompt
+    if isinstance(prompt, Chat):
+        query, prompt = model.require_chat(query.names.prompt).settle(query, limits.on_some_engine)
+    prompt_ids, prompt_embeds = _encode_prompt(prompt, query, model, limits)
     if query.refine is not None:
         query = query.refine(query, model, prompt_ids)
     return Job(query, build_requests(query, prompt_ids, prompt_embeds, model.info, limits))
 
 
-def _encode_prompt(query: Query, model: ServedModel, limits: Limits) -> tuple[list[int], bytes]:
+def _encode_prompt(
+    prompt: str | list[int] | Embeds, query: Query, model: ServedModel, limits: Limits
+) -> tuple[list[int], bytes]:
     """Its ids, and its embeddings if it has those instead."""
-    prompt, field, max_tokens = query.prompt, query.names.prompt, limits.on_some_engine
+    field, max_tokens = query.names.prompt, limits.on_some_engine
     kept = slice(max_tokens - 1 if limits.may_truncate else None)
     if isinstance(prompt, Embeds):
         embeds = prompt.checked(field, model.info.hidden_size)[kept]
@@ -134,8 +147,8 @@ def _prompt_cost_in_chars(query: Query) -> int:
     match query.prompt:
         case str(text):
             return CHARS_PER_ITEM + len(text)
-        case Chat(messages=messages, template_variables=variables):
-            return len(str(variables)) + sum(CHARS_PER_ITEM + sum(map(len, message.values())) for message in messages)
+        case Chat() as chat:
+            return chat.cost_in_chars
         case Sized() as token_ids:
             return 1 + len(token_ids) // IDS_PER_CHAR
         case _:

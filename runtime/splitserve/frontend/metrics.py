@@ -1,107 +1,111 @@
-"""Prometheus metrics, under SGLang's names wherever it has one, so that its dashboards work."""
+"""Prometheus metrics of a frontend's own requests. They have SGLang's names, so that its dashboards work."""
 
-import bisect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from splitserve.frontend.answer import Answer
-from splitserve.frontend.catalog import Catalog
-from splitserve.protocol.messages import CachedTokens
+from splitserve.options import MetricsOptions
+from splitserve.protocol.messages import CachedTokens, Distribution
+from splitserve.protocol.tally import Tally
 from splitserve.routing.dispatch import Dispatcher
-from splitserve.routing.link import EngineLink
 from splitserve.routing.pool import EnginePool
 
-FIRST_TOKEN_BUCKETS_S = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)
-END_TO_END_BUCKETS_S = (*FIRST_TOKEN_BUCKETS_S, 600, 1200, 1800, 2400)
-INTER_TOKEN_BUCKETS_S = (
+FIRST_TOKEN_BOUNDS_S = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)
+END_TO_END_BOUNDS_S = (*FIRST_TOKEN_BOUNDS_S, 600, 1200, 1800, 2400)
+INTER_TOKEN_BOUNDS_S = (
     *(0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.06, 0.08),
-    *(0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, float("inf")),
+    *(0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8),
+)
+TOKEN_COUNT_BOUNDS = (
+    *(100, 300, 500, 700, 1000, 1500, *range(2000, 10_000, 1000), *range(10_000, 30_000, 2500), 30_000, 35_000),
+    *(40_000, 60_000, 80_000, 100_000, 200_000, 300_000, 400_000, 600_000, 800_000, 1_000_000, 1_100_000),
 )
 
-ENGINE_GAUGES: dict[str, tuple[str, Callable[[EngineLink], float]]] = {
-    "num_running_reqs": ("Requests that hold device state.", lambda link: link.status.num_running),
-    "num_queue_reqs": ("Requests that wait to run.", lambda link: link.status.num_queued),
-    "num_used_tokens": ("KV tokens that running requests hold.", lambda link: link.status.num_used_tokens),
-    "max_total_num_tokens": ("KV tokens in the pool.", lambda link: link.info.max_total_num_tokens),
-    "token_usage": (
-        "The pool's used share.",
-        lambda link: link.status.num_used_tokens / link.info.max_total_num_tokens,
-    ),
-    "gen_throughput": ("Generated tokens per second.", lambda link: link.status.tokens_per_s),
-    "cache_hit_rate": ("The share of prompt tokens found in the cache.", lambda link: link.status.cache_hit_rate),
-    "total_retracted_reqs": ("Preemptions since the start.", lambda link: link.status.num_preemptions),
-}
-ENGINE_COUNTERS: dict[str, tuple[str, Callable[[EngineLink], float]]] = {
-    "num_retracted_requests": ("Preemptions.", lambda link: link.status.num_preemptions),
-    "num_transfer_failed_reqs": ("Handoffs that failed.", lambda link: link.status.num_failed_handoffs),
-}
+LABELS = ("model_name", "engine_type")
+LABELS_BY_MODE = (*LABELS, "is_streaming")
 
 
-class Tally:
-    """A histogram's counts. Unlike prometheus_client's it takes no lock, and many equal values at once."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * len(INTER_TOKEN_BUCKETS_S)
-        self.sum_s = 0.0
-
-    def add(self, num_tokens: int, elapsed_s: float) -> None:
-        self.counts[bisect.bisect_left(INTER_TOKEN_BUCKETS_S, elapsed_s / num_tokens)] += num_tokens
-        self.sum_s += elapsed_s
+def add_distribution(family: HistogramMetricFamily, labels: Sequence[str], distribution: Distribution) -> None:
+    bounds = [floatToGoString(bound) for bound in (*distribution.bounds, "inf")]  # type: ignore[no-untyped-call]
+    buckets = list(zip(bounds, itertools.accumulate(distribution.counts), strict=True))
+    family.add_metric(labels, buckets, distribution.total)
 
 
-class InterTokenLatency(Collector):
-    def __init__(self) -> None:
-        self.tallies: dict[tuple[str, str], Tally] = {}
+class Tallies(Collector):
+    """A histogram that is cheap enough to be fed for each token."""
+
+    def __init__(self, name: str, description: str, labels: Sequence[str], bounds: Sequence[float]) -> None:
+        self._name, self._description, self._labels, self._bounds = name, description, labels, bounds
+        self._tallies: dict[tuple[str, ...], Tally] = {}
+
+    def labels(self, *values: str) -> Tally:
+        if values not in self._tallies:
+            self._tallies[values] = Tally(self._bounds)
+        return self._tallies[values]
 
     def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(
-            "sglang:inter_token_latency_seconds",
-            "Time per token after the first.",
-            labels=["model_name", "engine_type"],
-        )
-        bounds = [floatToGoString(bound) for bound in INTER_TOKEN_BUCKETS_S]  # type: ignore[no-untyped-call]
-        for labels, tally in self.tallies.items():
-            family.add_metric(labels, list(zip(bounds, itertools.accumulate(tally.counts), strict=True)), tally.sum_s)
+        family = HistogramMetricFamily(self._name, self._description, labels=self._labels)
+        for values, tally in self._tallies.items():
+            add_distribution(family, values, tally.snapshot())
         yield family
 
 
 class Metrics:
     """What this frontend's own clients have seen."""
 
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        labels = ["model_name", "engine_type"]
-        by_mode = [*labels, "is_streaming"]
-        self.requests = Counter("sglang:num_requests", "Ended requests.", by_mode, registry=registry)
-        self.aborted = Counter(
-            "sglang:num_aborted_requests", "Requests that were cut short.", labels, registry=registry
-        )
-        self.prompt_tokens = Counter("sglang:prompt_tokens", "Their prompt tokens.", by_mode, registry=registry)
-        self.generation_tokens = Counter("sglang:generation_tokens", "Their new tokens.", by_mode, registry=registry)
-        self.cached_tokens = Counter(
-            "sglang:cached_tokens", "Prompt tokens not computed.", [*labels, "cache_source"], registry=registry
-        )
-        self.first_token = Histogram(
-            "sglang:time_to_first_token_seconds",
+    def __init__(self, options: MetricsOptions) -> None:
+        self.registry = CollectorRegistry()
+        self.requests = self._counter("num_requests", "Ended requests.", LABELS_BY_MODE)
+        self.aborted = self._counter("num_aborted_requests", "Those that were cut short.", LABELS)
+        self.structured = self._counter("num_so_requests", "Those that had a grammar.", LABELS)
+        self.prompt_tokens = self._counter("prompt_tokens", "Their prompt tokens.", LABELS_BY_MODE)
+        self.generation_tokens = self._counter("generation_tokens", "Their new tokens.", LABELS_BY_MODE)
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens not computed.", (*LABELS, "cache_source"))
+        self.first_token = self._histogram(
+            "time_to_first_token_seconds",
             "From a request's arrival to its first token.",
-            by_mode,
-            buckets=FIRST_TOKEN_BUCKETS_S,
-            registry=registry,
+            LABELS_BY_MODE,
+            options.bounds("bucket_time_to_first_token") or FIRST_TOKEN_BOUNDS_S,
         )
-        self.end_to_end = Histogram(
-            "sglang:e2e_request_latency_seconds",
+        self.inter_token = self._histogram(
+            "inter_token_latency_seconds",
+            "Time per token after the first.",
+            LABELS,
+            options.bounds("bucket_inter_token_latency") or INTER_TOKEN_BOUNDS_S,
+        )
+        self.end_to_end = self._histogram(
+            "e2e_request_latency_seconds",
             "From a request's arrival to its last token.",
-            by_mode,
-            buckets=END_TO_END_BUCKETS_S,
-            registry=registry,
+            LABELS_BY_MODE,
+            options.bounds("bucket_e2e_request_latency") or END_TO_END_BOUNDS_S,
         )
-        self.inter_token = InterTokenLatency()
-        registry.register(self.inter_token)
+        self.prompt_lengths = self._histogram(
+            "prompt_tokens_histogram",
+            "The prompt tokens of each request.",
+            LABELS,
+            options.bounds("prompt_tokens_buckets") or TOKEN_COUNT_BOUNDS,
+        )
+        self.answer_lengths = self._histogram(
+            "generation_tokens_histogram",
+            "The new tokens of each request.",
+            LABELS,
+            options.bounds("generation_tokens_buckets") or TOKEN_COUNT_BOUNDS,
+        )
+        self.http_requests = self._counter("http_requests", "HTTP requests.", ("endpoint", "method"))
+        self.http_responses = self._counter("http_responses", "Their responses.", ("endpoint", "method", "status_code"))
+
+    def _counter(self, name: str, description: str, labels: Sequence[str]) -> Counter:
+        return Counter(f"sglang:{name}", description, labels, registry=self.registry)
+
+    def _histogram(self, name: str, description: str, labels: Sequence[str], bounds: Sequence[float]) -> Tallies:
+        tallies = Tallies(f"sglang:{name}", description, labels, bounds)
+        self.registry.register(tallies)
+        return tallies
 
 
 class RequestMetrics:
@@ -111,45 +115,32 @@ class RequestMetrics:
         self._metrics = metrics
         self._labels = (model_name, engine_type)
         self._by_mode = (*self._labels, "true" if is_streaming else "false")
-        self._inter_token = metrics.inter_token.tallies.setdefault(self._labels, Tally())
+        self._inter_token = metrics.inter_token.labels(*self._labels)
 
-    def time_tokens(self, num_before: int, num_now: int, elapsed_s: float) -> None:
-        if num_now == num_before:
+    def time_tokens(self, answer: Answer, num_before: int, elapsed_s: float) -> None:
+        num_new = answer.num_tokens - num_before
+        if not num_new or not answer.query.serving.log_metrics:
             return
         if num_before:
-            self._inter_token.add(num_now - num_before, elapsed_s)
+            self._inter_token.add(elapsed_s / num_new, num_new)
         else:
-            self._metrics.first_token.labels(*self._by_mode).observe(elapsed_s)
+            self._metrics.first_token.labels(*self._by_mode).add(elapsed_s)
 
     def count_request(self, answer: Answer, *, is_aborted: bool) -> None:
-        metrics = self._metrics
+        if not answer.query.serving.log_metrics:
+            return
+        metrics, shaping = self._metrics, answer.generation.request.shaping
         metrics.requests.labels(*self._by_mode).inc()
+        metrics.aborted.labels(*self._labels).inc(is_aborted)
+        metrics.structured.labels(*self._labels).inc(shaping is not None and shaping.grammar is not None)
         metrics.prompt_tokens.labels(*self._by_mode).inc(answer.num_prompt_tokens)
         metrics.generation_tokens.labels(*self._by_mode).inc(answer.num_tokens)
+        metrics.prompt_lengths.labels(*self._labels).add(answer.num_prompt_tokens)
+        metrics.answer_lengths.labels(*self._labels).add(answer.num_tokens)
         for source in CachedTokens.__struct_fields__:
             metrics.cached_tokens.labels(*self._labels, source).inc(getattr(answer.generation.cached_tokens, source))
-        if is_aborted:
-            metrics.aborted.labels(*self._labels).inc()
-        else:
-            metrics.end_to_end.labels(*self._by_mode).observe(answer.read_at - answer.arrived_at)
-
-
-class EngineCollector(Collector):
-    """The engines' state as of their last heartbeat. Only a worker has this, so a service's sum counts each once."""
-
-    def __init__(self, pool: EnginePool, catalog: Catalog) -> None:
-        self._pool = pool
-        self._catalog = catalog
-
-    def collect(self) -> Iterator[Metric]:
-        names = ["model_name", "engine_type", "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank"]
-        for family_type, table in ((GaugeMetricFamily, ENGINE_GAUGES), (CounterMetricFamily, ENGINE_COUNTERS)):
-            for name, (description, read) in table.items():
-                family = family_type(f"sglang:{name}", description, labels=names)
-                for link in self._pool.links:
-                    labels = [self._catalog.model_of(link).name, link.info.role, "0", "0", "0", str(link.info.dp_rank)]
-                    family.add_metric(labels, read(link))
-                yield family
+        if not is_aborted:
+            metrics.end_to_end.labels(*self._by_mode).add(answer.read_at - answer.arrived_at)
 
 
 class RoutingCollector(Collector):

@@ -69,6 +69,7 @@ class NativeReplies:
             "cached_tokens": answer.num_cached_tokens,
             "cached_tokens_details": msgspec.structs.asdict(generation.cached_tokens),
             "dp_rank": generation.dp_rank,
+            "weight_version": generation.weight_version,
             "num_retractions": finish.num_preemptions if finish else 0,
         }
         if extras.logprobs:

@@ -12,6 +12,7 @@ from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
+from splitserve.frontend.parsers.parser import Layout
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.serving import Serving
 from splitserve.protocol.messages import Grammar, Inspection
@@ -64,6 +65,7 @@ class Query:
     serving: Serving = dataclasses.field(default_factory=Serving)
     needs_text: bool = False  # the reply has no place for token ids
     kept_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, whatever the client says
+    layout: Layout = dataclasses.field(default_factory=Layout)  # of the answer to a chat
     grammar: Grammar | None = None  # the API's own; a sampling field that holds another is refused
     reasoning_end_id: int | None = None  # the answer begins in reasoning, and its grammar holds only after this token
     # Its prompt position may be the prompt's length or one more, where nothing is left to record.

@@ -16,10 +16,12 @@ from splitserve.frontend.intake import Intake, Job
 from splitserve.frontend.metrics import Metrics, RequestMetrics, RoutingCollector
 from splitserve.frontend.pairing import Site
 from splitserve.frontend.query import Query
+from splitserve.frontend.request_log import RequestLog
 from splitserve.frontend.requests import Limits
 from splitserve.frontend.serving import Pin
 from splitserve.frontend.sessions import Sessions, Turns
 from splitserve.frontend.weight_updates import WeightUpdates
+from splitserve.options import MetricsOptions, RequestLogOptions
 from splitserve.protocol.messages import Finish
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.routing.dispatch import Dispatcher
@@ -33,11 +35,20 @@ MAX_STARTS_PER_TURN = 4096  # an offline batch has no limit, and heartbeats must
 
 class Frontend:
     def __init__(
-        self, secret: ClusterSecret, *, engine_type: str, worker_wait_s: float, bootstrap_port: int = 0
+        self,
+        secret: ClusterSecret,
+        *,
+        engine_type: str,
+        worker_wait_s: float,
+        bootstrap_port: int = 0,
+        metrics: MetricsOptions | None = None,
+        request_log: RequestLogOptions | None = None,
     ) -> None:
         self.catalog = Catalog()
         self.pool = EnginePool(secret, self.catalog.register)
-        self.metrics = Metrics()
+        self.metrics = Metrics(metrics or MetricsOptions())
+        self.request_log = RequestLog(request_log or RequestLogOptions())
+        self.metrics.registry.register(self.request_log)
         self.control = Control(self.pool, self._abort_own, is_router=engine_type == "router")
         self.weights = WeightUpdates(self.pool, self.control)
         self.sessions = Sessions(self.pool)
@@ -105,6 +116,10 @@ class Frontend:
         limits = Limits(min(sizes), max(sizes), model.options.allow_auto_truncate)
         return dataclasses.replace(model, name=self.served_model_name or model.name), limits
 
+    def dump_crash(self, reason: str) -> None:
+        answers = (answer for call in self._calls for answer in call.answers if answer.finish is None)
+        self.request_log.on_crash(reason, answers)
+
     def fail(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
         self.refusal = self._failure = self._failure or reason
@@ -139,7 +154,7 @@ class Frontend:
     @contextlib.contextmanager
     def _open_call(self, model: ServedModel, arrived_at: float, *, is_streaming: bool) -> Iterator[Call]:
         metrics = RequestMetrics(self.metrics, model.name, self._engine_type, is_streaming=is_streaming)
-        call = Call(model, self._dispatcher, metrics, arrived_at)
+        call = Call(model, self._dispatcher, metrics, self.request_log, arrived_at)
         self._calls.add(call)
         try:
             yield call

@@ -83,7 +83,7 @@ def read_serving(values: Mapping[str, Any], num_prompts: int = 1, num_answers: i
     return [
         Serving(
             priority=fields.priority,
-            cache_salt=msgspec.json.encode([salt or "", key or ""]).decode() if salt or key else "",
+            cache_salt=_joined_salt(salt, key),
             processor=_processor_name(processor),
             pin=pin,
             prefill_pin=prefill_pin,
@@ -111,6 +111,15 @@ def _session(params: SessionParams | None) -> SessionParams | None:
     if params is not None and params.id is None and params.rid is not None:
         raise BadRequestError("session_params.id", "required with session_params.rid")
     return params if params is not None and params.id is not None else None
+
+
+def _joined_salt(salt: str | None, key: str | None) -> str:
+    for field, value in (("cache_salt", salt), ("extra_key", key)):
+        try:
+            (value or "").encode()
+        except UnicodeEncodeError:
+            raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
+    return msgspec.json.encode([salt or "", key or ""]).decode() if salt or key else ""
 
 
 def _processor_name(value: str | None) -> str | None:

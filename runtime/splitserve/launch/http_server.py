@@ -70,6 +70,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], drain_timeou
         await node.close()
         server.should_exit = True
         await serving
+        node.frontend.request_log.close()  # only now has the last request ended
 
 
 def _config(listener: Listener, node: Node) -> uvicorn.Config:

@@ -19,7 +19,14 @@ EXIT_POLL_INTERVAL_S = 0.1
 
 class LocalEngine:
     def __init__(self, process: EngineProcess, options: ServeOptions) -> None:
-        self.frontend = Frontend(ClusterSecret(), engine_type=options.handoff.role, worker_wait_s=RELINK_TIMEOUT_S)
+        self.frontend = Frontend(
+            ClusterSecret(),
+            engine_type=options.handoff.role,
+            worker_wait_s=RELINK_TIMEOUT_S,
+            bootstrap_port=options.handoff.disaggregation_bootstrap_port,
+            metrics=options.metrics,
+            request_log=options.request_log,
+        )
         self.frontend.refusal = "the model is loading"
         self._process = process
         if not options.frontend.skip_tokenizer_init:
@@ -40,6 +47,7 @@ class LocalEngine:
         while (exit_code := self._process.exit_code) is None:  # noqa: ASYNC110 (the process offers no event)
             await asyncio.sleep(EXIT_POLL_INTERVAL_S)
         cause = f"was killed by signal {-exit_code}" if exit_code < 0 else f"exited with status {exit_code}"
+        self.frontend.dump_crash(f"the engine {cause}")
         self.frontend.fail(f"the engine {cause}")
         raise StartupError(f"the engine {cause}")
 

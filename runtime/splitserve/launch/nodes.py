@@ -3,20 +3,24 @@
 import gc
 import logging
 from collections.abc import AsyncIterator, Mapping
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter
 
 from splitserve.api.control import Probes, worker_routes
+from splitserve.api.information import information_routes
 from splitserve.engine.process import EngineProcess
-from splitserve.frontend.metrics import EngineCollector
+from splitserve.frontend.engine_metrics import EngineCollector
+from splitserve.frontend.generation_probe import GenerationProbe
+from splitserve.frontend.information import Information
 from splitserve.frontend.service import Frontend
 from splitserve.launch.listener import Listener
 from splitserve.launch.local import LocalEngine
-from splitserve.options import RoutingOptions, ServeOptions
+from splitserve.options import RouterOptions, ServeOptions, flatten
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, follow_service
-from splitserve.routing.link import LinkError
+from splitserve.routing.link import EngineLink, LinkError
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +36,15 @@ class WorkerNode:
         self.frontend = self._engine.frontend
         self.frontend.metrics.registry.register(EngineCollector(self.frontend.pool, self.frontend.catalog))
         self.probes = Probes(health=self._problem, readiness=self._problem)
-        self.routes = [worker_routes(self.probes, lambda: self._engine_ports)]
+        self.routes = [
+            worker_routes(self.probes, lambda: self._engine_ports),
+            _information_routes(self.frontend, self.probes, listener, options),
+        ]
         self.allows_control = True
         if not (listener.is_loopback or listener.api_key or listener.admin_key):
             logger.warning(
-                "Anyone who reaches %s can flush its cache and abort requests; set --admin-api-key", self._url
+                "Anyone who reaches %s can stop it, replace its weights and make it write files; set --admin-api-key",
+                self._url,
             )
 
     async def run(self) -> None:
@@ -67,20 +75,27 @@ class RouterNode:
     def __init__(
         self,
         listener: Listener,
-        options: RoutingOptions,
+        options: RouterOptions,
         states: AsyncIterator[ServiceState],
         hints: Mapping[str, WorkerHint],
     ) -> None:
-        secret = ClusterSecret.load(options.cluster_secret_file)
-        self.frontend = Frontend(secret, engine_type="router", worker_wait_s=options.worker_wait_timeout)
+        secret = ClusterSecret.load(options.routing.cluster_secret_file)
+        self.frontend = Frontend(
+            secret,
+            engine_type="router",
+            worker_wait_s=options.routing.worker_wait_timeout,
+            metrics=options.metrics,
+            request_log=options.request_log,
+        )
         self.frontend.catalog.preload()
         self.frontend.pool.subscribe(self._on_pool_change)
         self.probes = Probes(health=lambda: self.frontend.refusal, readiness=self._unreadiness)
-        self.routes: list[APIRouter] = []
+        self.routes = [_information_routes(self.frontend, self.probes, listener, options)]
         self.allows_control = listener.is_loopback or listener.admin_key is not None
         self._states = states
         self._hints = hints
         self._was_ever_ready = False
+        self._ready_links: list[EngineLink] = []  # as of the pool's last change
 
     async def run(self) -> None:
         await follow_service(self._states, self._hints, self.frontend.pool, self._on_state)
@@ -95,6 +110,10 @@ class RouterNode:
         self.frontend.served_model_name = state.served_model_name
 
     def _on_pool_change(self) -> None:
+        lost = [link.name for link in self._ready_links if not link.is_open and link.load]
+        self._ready_links = self.frontend.pool.ready_links
+        if lost and not self.frontend.refusal:
+            self.frontend.dump_crash(f"lost {', '.join(lost)}")
         if self.frontend.pool.ready_links and not self._was_ever_ready:
             self._was_ever_ready = True
             _announce_ready()
@@ -102,6 +121,14 @@ class RouterNode:
     def _unreadiness(self) -> str | None:
         # A router stays ready with no worker left, since it can hold requests until one is back.
         return self.frontend.refusal or (None if self._was_ever_ready else "no worker is ready yet")
+
+
+def _information_routes(
+    frontend: Frontend, probes: Probes, listener: Listener, options: ServeOptions | RouterOptions
+) -> APIRouter:
+    own_options = flatten(options) | {"port": urlsplit(listener.url).port}
+    information = Information(frontend, own_options, is_router=isinstance(options, RouterOptions))
+    return information_routes(information, GenerationProbe(frontend.pool), probes.health)
 
 
 def _announce_ready() -> None:

@@ -6,43 +6,47 @@ from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 from splitserve.engine.process import EngineProcess
-from splitserve.errors import OptionError
 from splitserve.frontend.call import raise_if_failed
-from splitserve.frontend.native import UNSUPPORTED, GenerateRequest, read_request
+from splitserve.frontend.information import Information
+from splitserve.frontend.native import UNSUPPORTED, GenerateFields, GenerateRequest, read_request
+from splitserve.frontend.score import ScoreRequest, read_score_request
+from splitserve.frontend.serving import ServingFields
 from splitserve.launch.background import BackgroundLoop
 from splitserve.launch.local import LocalEngine
-from splitserve.options import ServeOptions, flatten, from_mapping
-from splitserve.options.parsing import canonical_name, declared_options
-from splitserve.routing.placement import token_limit
-from splitserve.version import __version__
+from splitserve.launch.offline_control import ControlMethods
+from splitserve.launch.offline_options import read_engine_options
 
 Reply = dict[str, Any]
 SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
 
-SERVER_ONLY_GROUPS = ("http", "health", "cluster", "handoff")
+GENERATE_KEYWORDS = {*GenerateFields.__struct_fields__, *ServingFields.__struct_fields__, *UNSUPPORTED} - {
+    "text",
+    "background",
+}
 
 
-class Engine:
+class Engine(ControlMethods):
     """Takes the options of `splitserve serve` in snake case, and returns once the model is loaded.
 
     The model runs in a child process, which ends with `shutdown`, the `with` block or the program. Any thread or event
     loop may call the methods, several at once.
     """
 
-    def __init__(self, **options: Any) -> None:
-        _refuse_server_options(options)
-        self._options = from_mapping(ServeOptions, {"log_level": "error", **options})
+    def __init__(self, *, server_args: object = None, **options: Any) -> None:
+        self._options = read_engine_options(server_args, options)
         with contextlib.ExitStack() as cleanup:
             process = EngineProcess(self._options, serve_peers=False)
             cleanup.callback(process.stop)
-            self._background = background = BackgroundLoop()
+            last_cleanup = cleanup.enter_context(contextlib.ExitStack())  # once the last request has ended
+            background = BackgroundLoop()
             cleanup.callback(background.close)
             engine = LocalEngine(process, self._options)
+            last_cleanup.callback(engine.frontend.request_log.close)
             cleanup.callback(lambda: background.run(engine.close()))
             background.run(engine.connect("local"))
             cleanup.callback(background.submit(engine.watch()).cancel)
-            self._frontend = engine.frontend
-            self._info = engine.frontend.pool.links[0].info
+            super().__init__(engine.frontend, background)
+            self._information = Information(engine.frontend, {}, is_router=False)
             self._cleanup = cleanup.pop_all()
         atexit.register(self.shutdown)
 
@@ -78,18 +82,36 @@ class Engine:
             return self._background.iterate_async(self._events(request))
         return await self._background.run_async(self._whole(request))
 
-    def flush_cache(self) -> bool:
-        """Empty the prefix cache. False if requests are running, which leaves it as it is."""
-        return not self._background.run(self._frontend.flush_cache())
+    def score(
+        self,
+        query: str | list[int] | None = None,
+        items: str | list[str] | list[list[int]] | None = None,
+        label_token_ids: list[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """What `/v1/score` would answer: for each item, how likely each label is to follow it and the query."""
+        return self._background.run(self._scores(_read_score(query, items, label_token_ids, apply_softmax, item_first)))
+
+    async def async_score(
+        self,
+        query: str | list[int] | None = None,
+        items: str | list[str] | list[list[int]] | None = None,
+        label_token_ids: list[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> list[list[float]]:
+        """`score`, for an event loop."""
+        request = _read_score(query, items, label_token_ids, apply_softmax, item_first)
+        return await self._background.run_async(self._scores(request))
 
     def get_server_info(self) -> dict[str, Any]:
-        """Every option's value, and what the engine made of them."""
-        return flatten(self._options) | {
-            "context_length": self._info.model.context_length,
-            "max_total_num_tokens": self._info.max_total_num_tokens,
-            "max_req_input_len": token_limit(self._info) - 1,
-            "version": __version__,
-        }
+        """As `/server_info`: every option's value, and what the engine made of them."""
+        return self._background.run(self._information.server_info())
+
+    def get_model_info(self) -> dict[str, Any]:
+        """As `/model_info`."""
+        return self._background.run(self._information.model_info())
 
     def shutdown(self) -> None:
         atexit.unregister(self.shutdown)
@@ -102,29 +124,32 @@ class Engine:
         self.shutdown()
 
     async def _whole(self, request: GenerateRequest) -> Reply | list[Reply]:
-        async with self._frontend.call(request.queries) as call:
+        async with self._frontend.call(request.queries, limits_totals=False) as call:
             await call.wait()
-            return request.whole_reply(call)
+            return request.replies.whole(call)
+
+    async def _scores(self, request: ScoreRequest) -> list[list[float]]:
+        async with self._frontend.call(request.queries, limits_totals=False) as call:
+            await call.wait()
+            return request.scores(call)
 
     async def _events(self, request: GenerateRequest) -> AsyncGenerator[Reply, None]:
-        async with self._frontend.call(request.queries) as call:
+        async with self._frontend.call(request.queries, limits_totals=False) as call:
             async for answer in call:
                 raise_if_failed(answer)
-                yield request.event(answer)
-
-
-def _refuse_server_options(options: dict[str, Any]) -> None:
-    given = {canonical_name(ServeOptions, name) for name in options}
-    for group, field in declared_options(ServeOptions):
-        if group.name in SERVER_ONLY_GROUPS and field.name in given:
-            raise OptionError(f"{field.name} is an option of servers, and the offline engine listens on no port")
+                yield request.replies.event(answer)
 
 
 def _read(
     prompt: object, sampling_params: object, input_ids: object, stream: bool, rid: object, fields: dict[str, Any]
 ) -> GenerateRequest:
     # Over HTTP an unknown field is ignored, but here it is a typing mistake.
-    if unknown := fields.keys() - UNSUPPORTED.keys() - {"logprob_start_len", "priority"}:
+    if unknown := fields.keys() - GENERATE_KEYWORDS:
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
     values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, "stream": stream, "rid": rid}
     return read_request(fields | values)
+
+
+def _read_score(query: object, items: object, labels: object, apply_softmax: bool, item_first: bool) -> ScoreRequest:
+    settings = {"apply_softmax": apply_softmax, "item_first": item_first}
+    return read_score_request({"query": query, "items": items, "label_token_ids": labels, **settings})

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from splitserve.models.families import build_model, decoder_shape
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
+
+MODEL_SETTINGS_FILES = ("config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Checkpoint:
         tokenizer_files = source.tokenizer_files()
         if options.tokenizer_path is not None:
             tokenizer_source = ModelSource.open(options.tokenizer_path, None, options.download_dir)
-            tokenizer_files = tokenizer_source.tokenizer_files() | {"config.json": tokenizer_files["config.json"]}
+            of_model = {name: path for name, path in tokenizer_files.items() if name in MODEL_SETTINGS_FILES}
+            tokenizer_files = tokenizer_source.tokenizer_files() | of_model
         return cls(config, tokenizer_files, None if options.load_format == "dummy" else source.weight_files())
 
     def weight_bytes(self) -> int:
@@ -55,5 +59,10 @@ class Checkpoint:
                 load_safetensors(model, self.weight_files)
                 weight_digests = hashing.result()
         logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
+        return model, self.identity()(weight_digests)
+
+    def identity(self) -> Callable[[Sequence[str]], str]:
+        """Reads all but the weights now. The result makes the model's fingerprint from its weight files' digests."""
         tokenizer_digests = [f"{name}={small_file_digest(path)}" for name, path in sorted(self.tokenizer_files.items())]
-        return model, fingerprint([str(self.config.dtype), *weight_digests, *tokenizer_digests])
+        settings = [str(self.config.dtype), self.config.overrides]
+        return lambda weight_digests: fingerprint([*settings, *weight_digests, *tokenizer_digests])

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,6 +39,14 @@ def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
 def load_safetensors(model: nn.Module, files: Sequence[Path]) -> None:
     """Copies each tensor from its mapped file straight to its place on the device, several at a time."""
     views = checkpoint_views(model)
+    with open_safetensors(files) as stored:
+        check_match(views, stored)
+        with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
+            list(threads.map(_copy, views.values(), (stored[name] for name in views)))
+
+
+@contextlib.contextmanager
+def open_safetensors(files: Sequence[Path]) -> Iterator[dict[str, torch.Tensor]]:
     with contextlib.ExitStack() as open_files:
         stored: dict[str, torch.Tensor] = {}
         for path in files:
@@ -47,12 +55,10 @@ def load_safetensors(model: nn.Module, files: Sequence[Path]) -> None:
                 stored |= {name.removeprefix("model."): file.get_tensor(name) for name in file.offset_keys()}
             except (safetensors.SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
-        _check_match(views, stored)
-        with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
-            list(threads.map(_copy, views.values(), (stored[name] for name in views)))
+        yield stored
 
 
-def _check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> None:
+def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> None:
     for name, view in views.items():
         if name not in stored:
             raise StartupError(f"the checkpoint lacks the tensor {name}")

@@ -14,6 +14,7 @@ from splitserve.options.groups import (
     RunnerOptions,
     SchedulerOptions,
     ServeOptions,
+    SessionOptions,
 )
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
@@ -34,6 +35,7 @@ __all__ = [
     "RunnerOptions",
     "SchedulerOptions",
     "ServeOptions",
+    "SessionOptions",
     "add_flags",
     "flatten",
     "from_mapping",

@@ -42,6 +42,8 @@ class ModelOptions:
         False, "Accept a --context-length above the model's own, beyond which its answers degrade."
     )
     json_model_override_args: str = option("{}", "Settings that replace those of config.json.", is_json=True)
+    weight_version: str = option("default", "The label of these weights in replies, until an update sets another.")
+    disable_weight_updates: bool = option(False, "Refuse to change the weights or their label while running.")
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,12 @@ class GuidanceOptions:
 
 
 @dataclass(frozen=True)
+class SessionOptions:
+    max_sessions: Count = option(1024, "The most open sessions in an engine. Opening another gets a 503.")
+    session_timeout: Seconds = option(3600.0, "Seconds after its last use at which a session is closed.")
+
+
+@dataclass(frozen=True)
 class HandoffOptions:
     disaggregation_mode: Literal["null", "prefill", "decode"] = option(
         "null", "The role that this worker prefers. `null` is a unified worker."
@@ -160,6 +168,14 @@ class FrontendOptions:
     served_model_name: str | None = option(None, "The model's name in the API. Default: the model path.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: take and return token ids alone.")
     chat_template: str | None = option(None, "A Jinja file to use instead of the model's chat template.")
+    stream_interval: Count = option(1, "Tokens in each event of a stream after the first, unless its request says.")
+    incremental_streaming_output: bool = option(
+        False, "An event of `/generate` holds only the new text, ids and output logprobs.", aliases=("stream_output",)
+    )
+    allow_auto_truncate: bool = option(False, "Cut a prompt or a token limit that does not fit, and do not refuse it.")
+    preferred_sampling_params: str | None = option(
+        None, "A JSON object of sampling fields, for requests that leave them out.", is_json=True
+    )
     sampling_defaults: Literal["model", "openai"] = option(
         "model", "With `model`, a chat takes the sampling fields that it leaves out from generation_config.json."
     )
@@ -205,6 +221,7 @@ class ServeOptions:
     runner: RunnerOptions
     scheduler: SchedulerOptions
     guidance: GuidanceOptions
+    sessions: SessionOptions
     handoff: HandoffOptions
     cluster: ClusterOptions
     frontend: FrontendOptions

@@ -23,6 +23,7 @@ IMPLEMENTED = """
     bucket-inter-token-latency bucket-e2e-request-latency prompt-tokens-buckets generation-tokens-buckets
     stream-interval stream-output incremental-streaming-output allow-auto-truncate preferred-sampling-params
     reasoning-parser tool-call-parser grammar-backend enable-custom-logit-processor weight-version config
+    constrained-json-whitespace-pattern constrained-json-disable-any-whitespace
 """
 
 ALWAYS_ON = """
@@ -185,8 +186,7 @@ REFUSED = {
     """,
     "other rules for prompts and replies": """
         hf-chat-template-name=default completion-template= default-chat-template-kwargs= enable-strict-thinking
-        tool-server= stream-response-default-include-usage constrained-json-whitespace-pattern=
-        constrained-json-disable-any-whitespace return-hidden-states-mode= enable-return-routed-experts
+        tool-server= stream-response-default-include-usage return-hidden-states-mode= enable-return-routed-experts
         enable-return-indexer-topk
     """,
     "listeners other than plain HTTP/1.1": """

@@ -39,7 +39,7 @@ class Grammar(Value, frozen=True, kw_only=True):
     """What an answer must match. Once it is complete only the model's end tokens are allowed, so they must stop it."""
 
     kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
-    source: str
+    source: str  # `structures.py` has the form of the last kind
     after_token_id: int | None = None  # the answer is free until it has this token, which ends its reasoning
 
 
@@ -93,6 +93,12 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share KV only if their salts are equal
     priority: int = 0  # higher is admitted sooner
 
+    def count_extra_bytes(self) -> int:
+        """The packed size of what can be large, apart from the token ids."""
+        if not (self.shaping or self.inspection or self.cache_salt):
+            return len(self.prompt_embeds)
+        return len(self.prompt_embeds) + len(msgspec.msgpack.encode((self.shaping, self.inspection, self.cache_salt)))
+
 
 # Frontend to engine. An engine tells frontends apart by their ZMQ identity.
 
@@ -139,10 +145,18 @@ class CancelHandoff(Message, frozen=True):
     attempt: int
 
 
-class FlushCache(Message, frozen=True):
-    """Empties the prefix cache of an idle engine. Answered by `CallResult`."""
+class CallRequest(Message, frozen=True):
+    """One of the calls in `calls.py`. Answered by `CallResult`."""
 
     call_id: int
+    name: str
+    arguments: bytes  # MessagePack
+
+
+class Present(Message, frozen=True):
+    """Answers a `RollCall`."""
+
+    number: int
 
 
 # Engine to frontend.
@@ -158,9 +172,12 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     model_fingerprint: str  # weights, their type and the tokenizer: where a stream may resume
     kv_fingerprint: str  # that and the page layout: where pages may move
     hidden_size: int = 0
+    weight_version: str = "default"  # a label of the user's choosing
 
 
 class EngineInfo(Message, frozen=True, kw_only=True):
+    """Sent again when the weights change, between the last output of the old ones and the first of the new."""
+
     protocol_version: int
     engine_id: str  # drawn at each start
     role: Role
@@ -169,6 +186,29 @@ class EngineInfo(Message, frozen=True, kw_only=True):
     page_size: int
     max_total_num_tokens: int
     bootstrap_port: int | None = None
+
+
+class GrammarStatus(Value, frozen=True, kw_only=True):
+    num_queued: int = 0  # requests that wait for their grammar or logit processor; the rest count from the start
+    num_compilations: int = 0
+    compile_s: float = 0.0  # of those, with their waits
+    num_cache_hits: int = 0  # also of a grammar that was still compiling
+    num_failures: int = 0
+    num_timeouts: int = 0
+
+
+class Distribution(Value, frozen=True, kw_only=True):
+    bounds: list[float] = []
+    counts: list[int] = msgspec.field(default_factory=lambda: [0])  # up to each bound, and above the last
+    total: float = 0.0
+
+
+class HandoffStatus(Value, frozen=True, kw_only=True):
+    num_waiting: int = 0  # for their peer, for room or for their first step
+    num_moving: int = 0
+    num_never_paired: int = 0  # of the failed ones, since the start
+    latency_ms: Distribution = Distribution()  # this and the next of sent ones, from their prompt's last step on
+    speed_gb_s: Distribution = Distribution()
 
 
 class EngineStatus(Message, frozen=True, kw_only=True):
@@ -187,6 +227,15 @@ class EngineStatus(Message, frozen=True, kw_only=True):
     num_failed_handoffs: int = 0
     cache_hit_rate: float = 0.0
     tokens_per_s: float = 0.0
+    is_paused: bool = False
+    grammars: GrammarStatus = GrammarStatus()
+    handoffs: HandoffStatus = HandoffStatus()
+    max_running: int = 0
+    num_queued_again: int = 0  # of the queued ones, after a preemption
+    num_evicted_tokens: int = 0  # since the start, to make room
+    queue_time_s: Distribution = Distribution()  # until a request's first admission
+    startup_s: float = 0.0
+    last_tokens_per_s: float = 0.0  # unlike `tokens_per_s`, it stays when the engine falls idle
 
 
 class FrontendBundle(Message, frozen=True, kw_only=True):
@@ -213,6 +262,7 @@ class Finish(Value, frozen=True, kw_only=True):
     message: str | None = None
     status_code: int | None = None  # of an error: 4xx if the request is at fault, 5xx if another engine may succeed
     num_preemptions: int = 0
+    is_busy: bool = False  # the error is only that the engine's queue is full
 
 
 class PromptRecords(Value, frozen=True):
@@ -239,9 +289,31 @@ class Outputs(Message, frozen=True):
 
 class CallResult(Message, frozen=True):
     call_id: int
-    ok: bool
-    message: str = ""
+    value: bytes = b""  # MessagePack
+    problem: str | None = None  # why there is no value
+    status_code: int = 200
 
 
-ToEngine = Hello | Heartbeat | FetchFrontend | Submit | SubmitBatch | Abort | CancelHandoff | FlushCache
-ToFrontend = EngineInfo | EngineStatus | FrontendBundle | Outputs | CallResult
+class AbortOrder(Message, frozen=True):
+    """Asks a frontend to abort the requests that its clients know by this id, or with None all."""
+
+    order_id: str  # the same in the copy that each engine relays
+    rid: str | None
+    only_here: bool  # spare the requests that other engines answer
+
+
+class StopTurn(Message, frozen=True):
+    """Asks a frontend to abort a turn of a session, and to report it at once."""
+
+    turn_id: str
+
+
+class RollCall(Message, frozen=True):
+    """Answered by `Present`, which shows that the frontend has acted on all that came before."""
+
+    number: int
+
+
+Notice = AbortOrder | StopTurn
+ToEngine = Hello | Heartbeat | FetchFrontend | Submit | SubmitBatch | Abort | CancelHandoff | CallRequest | Present
+ToFrontend = EngineInfo | EngineStatus | FrontendBundle | Outputs | CallResult | Notice | RollCall

@@ -1,16 +1,22 @@
 """The workers that one frontend knows: its own under `serve`, a service's under `router`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import zmq
 
+from splitserve.protocol.calls import EngineCall
+from splitserve.protocol.messages import EngineInfo, Notice
 from splitserve.protocol.secret import ClusterSecret
+from splitserve.routing.answers import EngineAnswer
 from splitserve.routing.channel import Channel
 from splitserve.routing.link import EngineLink
 from splitserve.routing.worker import EngineRow, Worker, WorkerSpec
 
 MAX_SOCKETS = 16384  # a link takes three, and ZMQ's default allows 1,023
+
+Result = TypeVar("Result")
 
 
 class EnginePool:
@@ -23,6 +29,7 @@ class EnginePool:
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._supervisors: dict[str, asyncio.Task[None]] = {}
         self._listeners: list[Callable[[], None]] = []
+        self._notice_listeners: list[Callable[[EngineLink, Notice], None]] = []
 
     @property
     def links(self) -> list[EngineLink]:
@@ -46,8 +53,17 @@ class EnginePool:
         return [row for worker in self.workers.values() for row in worker.describe()]
 
     def subscribe(self, listener: Callable[[], None]) -> None:
-        """Call `listener` whenever `ready_links` may have changed."""
+        """Call `listener` whenever `ready_links`, or the weights behind one, may have changed."""
         self._listeners.append(listener)
+
+    def subscribe_notices(self, listener: Callable[[EngineLink, Notice], None]) -> None:
+        self._notice_listeners.append(listener)
+
+    async def call_all(
+        self, call: EngineCall[Result], links: Sequence[EngineLink] | None = None
+    ) -> list[EngineAnswer[Result]]:
+        """The answer of every engine, or of these, in the order of `GET /workers`. A failure is an answer too."""
+        return await asyncio.gather(*(link.call(call) for link in (self.links if links is None else links)))
 
     async def close(self) -> None:
         supervisors = list(self._supervisors.values())
@@ -66,6 +82,13 @@ class EnginePool:
         self.ready_links = [link for worker in self.workers.values() if worker.takes_work for link in worker.links]
         for listener in self._listeners:
             listener()
+
+    def on_news(self, link: EngineLink, news: Notice | EngineInfo) -> None:
+        if isinstance(news, EngineInfo):
+            self.announce_change()
+        else:
+            for listener in self._notice_listeners:
+                listener(link, news)
 
     def _supervise(self, worker: Worker) -> None:
         self.workers[worker.spec.url] = worker

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from splitserve.errors import StartupError
 from splitserve.options import Role
-from splitserve.protocol.messages import EngineInfo
+from splitserve.protocol.messages import EngineInfo, Notice
 from splitserve.routing.channel import Channel
 from splitserve.routing.link import EngineLink, LinkError, greet
 
@@ -59,6 +59,8 @@ class WorkerOwner(Protocol):
         """Do what must be done before a new link gets requests."""
 
     def announce_change(self) -> None: ...
+
+    def on_news(self, link: EngineLink, news: Notice | EngineInfo) -> None: ...
 
 
 class Worker:
@@ -129,7 +131,7 @@ class Worker:
     async def _connect(self, endpoint: str) -> EngineLink:
         channel = self._owner.open_channel(endpoint)
         info = await greet(channel)
-        link = EngineLink(channel, info, self._bootstrap_address(info), self._on_link_closed)
+        link = EngineLink(channel, info, self._bootstrap_address(info), self._on_link_closed, self._owner.on_news)
         try:
             await self._owner.prepare(link)
         except BaseException:

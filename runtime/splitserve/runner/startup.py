@@ -15,6 +15,7 @@ from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.decoder import Decoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
+from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
 from splitserve.runner import graphs, warm_up
 from splitserve.runner.device import select_device, select_kernels
@@ -23,8 +24,10 @@ from splitserve.runner.forward import Forward
 from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.kv_pool import PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
 from splitserve.runner.layout import StepSize
+from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
+from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import Capacity, Runner
 from splitserve.transfer.memory import PageMemory
@@ -41,6 +44,9 @@ class StartedRunner:
     page_memory: PageMemory
     model: ModelInfo
     tokenizer_files: Mapping[str, Path]  # by bare file name; config.json is among them
+    weights: LiveWeights
+    profiler: TorchProfiler
+    memory: MemoryUsage
 
 
 def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerOptions) -> StartedRunner:
@@ -56,7 +62,8 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
     try:
         decoder, model_fingerprint = checkpoint.load(device)
         kernels = select_kernels(options, device, config.dtype, decoder.shape.head_dim)
-        runner = RunnerBuilder(decoder, kernels, config.context_length, options, limits).build()
+        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits)
+        runner = builder.build()
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
@@ -72,8 +79,13 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
         eos_token_ids=config.eos_token_ids,
         model_fingerprint=model_fingerprint,
         kv_fingerprint=fingerprint([model_fingerprint, *map(str, layout)]),
+        weight_version=model.weight_version,
     )
-    return StartedRunner(runner, runner.forward.pool, info, checkpoint.tokenizer_files)
+    weights = LiveWeights(decoder, checkpoint, model, list(map(str, layout)))
+    kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
+    memory = MemoryUsage(weight_bytes=weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
+    profiler = TorchProfiler(device)
+    return StartedRunner(runner, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory)
 
 
 class RunnerBuilder:
@@ -82,6 +94,7 @@ class RunnerBuilder:
     def __init__(
         self, model: Decoder, kernels: Kernels, context_length: int, options: RunnerOptions, limits: SchedulerOptions
     ) -> None:
+        self.graph_bytes = 0  # what the last `build` set aside for its graphs
         self._model = model
         self._kernels = kernels
         self._options = options
@@ -94,7 +107,9 @@ class RunnerBuilder:
         runner = self._runner_with(self._num_pages())
         warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
         if sizes := self._graph_sizes():
+            free_bytes = device_memory(self._device).free_bytes
             runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
+            self.graph_bytes = max(free_bytes - device_memory(self._device).free_bytes, 0)
         groups = runner.capacity.groups
         logger.info(
             "The KV pool holds %d tokens in %.2f GiB on %s. Warmed up in %.1f s, with %d CUDA graphs",

@@ -1,19 +1,20 @@
 """A prefill engine's bootstrap server, where each sender meets its receiver by room. Either may come first."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 from dataclasses import dataclass, field
 
 from splitserve.protocol.secret import ClusterSecret
+from splitserve.transfer.budget import ConnectionBudget
 from splitserve.transfer.channel import Channel
 from splitserve.transfer.frames import Claim, HandoffError
 from splitserve.transfer.handshake import authenticate_receiver
 
 logger = logging.getLogger(__name__)
 
-# Of connections that no sender has taken over yet. The queue's bound limits those that one has.
-MAX_UNPAIRED_CONNECTIONS = 1024
+MAX_HANDSHAKES = 1024  # of peers that have proved nothing yet
 ACCEPT_RETRY_S = 0.1
 
 
@@ -22,30 +23,28 @@ class Room:
     has_sender: bool = False
     receiver: tuple[Channel, Claim] | None = None
     receiver_came: asyncio.Event = field(default_factory=asyncio.Event)
-    paired: asyncio.Event = field(default_factory=asyncio.Event)  # the sender owns the channel from then on
+    is_paired: bool = False  # the sender owns the channel from then on
+    stirred: asyncio.Event = field(default_factory=asyncio.Event)  # by the pairing, or by the receiver's leaving
 
 
 class BootstrapServer:
-    def __init__(self, listener: socket.socket, secret: ClusterSecret, timeout_s: float) -> None:
+    def __init__(self, listener: socket.socket, secret: ClusterSecret, timeout_s: float, budget: ConnectionBudget) -> None:
         listener.setblocking(False)
         self._listener = listener
         self._secret = secret
         self._timeout_s = timeout_s
+        self._budget = budget
+        self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES)
         self._rooms: dict[int, Room] = {}
         self._unpaired: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
+        """Peers for which there is no room wait in the listener's backlog."""
         while True:
-            try:
-                connection, address = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError as error:
-                logger.warning("The bootstrap server cannot accept a connection: %s", error)
-                await asyncio.sleep(ACCEPT_RETRY_S)
-                continue
-            if len(self._unpaired) >= MAX_UNPAIRED_CONNECTIONS:
-                connection.close()
-                continue
-            task = asyncio.create_task(self._welcome(Channel(connection, self._timeout_s), address[0]))
+            await self._budget.acquire()
+            await self._handshakes.acquire()
+            connection, host = await self._accept()
+            task = asyncio.create_task(self._welcome(Channel(connection, self._timeout_s, self._budget.release), host))
             self._unpaired.add(task)
             task.add_done_callback(self._unpaired.discard)
 
@@ -66,14 +65,29 @@ class BootstrapServer:
             room.has_sender = False
             self._forget_if_empty(number, room)
         receiver, room.receiver = room.receiver, None
-        room.paired.set()
+        receiver[0].unwatch()
+        room.is_paired = True
+        room.stirred.set()
         del self._rooms[number]
         return receiver
 
+    async def _accept(self) -> tuple[socket.socket, str]:
+        while True:
+            try:
+                connection, address = await asyncio.get_running_loop().sock_accept(self._listener)
+                return connection, address[0]
+            except OSError as error:
+                logger.warning("The bootstrap server cannot accept a connection: %s", error)
+                await asyncio.sleep(ACCEPT_RETRY_S)
+
     async def _welcome(self, channel: Channel, host: str) -> None:
         try:
-            await authenticate_receiver(channel, self._secret)
-            await self._meet_sender(channel, await channel.receive(Claim))
+            try:
+                await authenticate_receiver(channel, self._secret)
+                claim = await channel.receive(Claim)
+            finally:
+                self._handshakes.release()
+            await self._meet_sender(channel, claim)
         except HandoffError as error:
             logger.info("The bootstrap server turned %s away: %s", host, error)
             channel.close()
@@ -84,15 +98,20 @@ class BootstrapServer:
             raise await channel.refuse(f"room {claim.room} has another receiver")
         room.receiver = channel, claim
         room.receiver_came.set()
-        try:
+        room.stirred.clear()
+        # A receiver says nothing until it is paired, so any sign of it means that its request has been aborted.
+        channel.watch(room.stirred.set)
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout_s):
-                await room.paired.wait()
-        except TimeoutError:
-            if room.paired.is_set():  # in the same turn of the loop as the deadline
-                return
-            room.receiver = None
-            self._forget_if_empty(claim.room, room)
-            raise await channel.refuse(f"no sender came to room {claim.room} in {self._timeout_s:g} s") from None
+                await room.stirred.wait()
+        if room.is_paired:
+            return
+        channel.unwatch()
+        room.receiver = None
+        self._forget_if_empty(claim.room, room)
+        if not room.stirred.is_set():
+            raise await channel.refuse(f"no sender came to room {claim.room} in {self._timeout_s:g} s")
+        channel.close()
 
     def _forget_if_empty(self, number: int, room: Room) -> None:
         if not room.has_sender and room.receiver is None:

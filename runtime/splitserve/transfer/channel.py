@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import msgspec
@@ -17,12 +17,13 @@ Expected = TypeVar("Expected", bound=Frame)
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, timeout_s: float) -> None:
+    def __init__(self, connection: socket.socket, timeout_s: float, on_close: Callable[[], None] = lambda: None) -> None:
         connection.setblocking(False)
         with contextlib.suppress(OSError):  # it is reset already, which its first use reports
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._timeout_s = timeout_s
+        self._on_close = on_close
         self._loop = asyncio.get_running_loop()
         self._send_lock = asyncio.Lock()
 
@@ -41,6 +42,14 @@ class Channel:
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
         self._socket.close()
+        self._on_close()
+
+    def watch(self, on_stir: Callable[[], None]) -> None:
+        """Call `on_stir` when the peer sends anything or hangs up. Nothing may be received until `unwatch`."""
+        self._loop.add_reader(self._socket, on_stir)
+
+    def unwatch(self) -> None:
+        self._loop.remove_reader(self._socket)
 
     async def send(self, frame: Frame, payload: memoryview | None = None) -> None:
         body = msgspec.msgpack.encode(frame)

@@ -42,6 +42,8 @@ class Exchange:
     num_record_bytes: int
     on_ready: Callable[[], None]
     leases: asyncio.Queue[Lease] = field(default_factory=asyncio.Queue)  # at most one for each of its steps
+    is_paired: bool = False
+    num_sent_bytes: int = 0
     num_loaded_tokens: int = 0
     next_token_id: int | None = None
     record: bytes = b""
@@ -55,6 +57,7 @@ async def send(exchange: Exchange, local: LocalEnd, bootstrap: BootstrapServer) 
             raise await channel.refuse("the KV fingerprints differ: the weights, their type or the page size do")
         if claim.tokens_digest != own_claim.tokens_digest:
             raise await channel.refuse(f"the two requests in room {claim.room} have different tokens")
+        exchange.is_paired = True
         await channel.send(Paired())
         async with channel.kept_alive():
             want = await channel.receive(Want, after_keep_alives=True)
@@ -77,6 +80,7 @@ async def receive(exchange: Exchange, local: LocalEnd) -> None:
             await channel.receive(Paired)
         except HandoffError as error:
             raise HandoffError(f"not paired in room {exchange.handoff.room}: {error}") from None
+        exchange.is_paired = True
         exchange.on_ready()
         async with channel.kept_alive():
             lease = await exchange.leases.get()
@@ -111,6 +115,7 @@ async def _send_pages(exchange: Exchange, copier: PageCopier, channel: Channel, 
                 for index in range(start, end, batch_pages):
                     page_ids = page_table[index : min(index + batch_pages, end)]
                     await channel.send(Pages(group, len(page_ids)), await copier.read(group, page_ids))
+                    exchange.num_sent_bytes += len(page_ids) * copier.groups[group].page_bytes
             start = max(start, end)
     await channel.send(Done(next_token_id, len(lease.record)), memoryview(lease.record) if lease.record else None)
 

@@ -1,0 +1,97 @@
+"""One session: a tree of turns. A turn holds only its own tokens, and says how many of its parent's go before them."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, RefusedError
+
+MAX_TURNS = 4096
+TOKENS_PER_TURN = 128  # what a turn weighs besides its ids
+
+
+@dataclass(eq=False)
+class Turn:
+    turn_id: str
+    rid: str
+    parent_id: str | None
+    num_history_tokens: int
+    input_ids: "array[int]"
+    frontend: bytes | None  # the one that is generating its answer; None once that has ended
+    output_ids: "array[int]" = field(default_factory=lambda: array("I"))
+
+    @property
+    def size(self) -> int:
+        return TOKENS_PER_TURN + len(self.input_ids) + len(self.output_ids)
+
+
+class SessionTree:
+    def __init__(self) -> None:
+        self.turns: dict[str, Turn] = {}  # by turn id; a parent comes before its children
+        self.size = 0
+
+    def named(self, rid: str) -> Turn:
+        for turn in reversed(self.turns.values()):
+            if turn.rid == rid:
+                return turn
+        raise RefusedError(f"session_params.rid: the session has no request {rid!r}")
+
+    def history(self, turn: Turn, *, with_output: bool) -> list[int]:
+        lineage = [turn]
+        while (parent_id := lineage[-1].parent_id) is not None:
+            lineage.append(self.turns[parent_id])
+        token_ids = array("I")
+        for ancestor in reversed(lineage):
+            del token_ids[ancestor.num_history_tokens :]
+            token_ids += ancestor.input_ids
+            if with_output or ancestor is not turn:
+                token_ids += ancestor.output_ids
+        return token_ids.tolist()
+
+    def add(self, call: AddTurns, frontend: bytes, spare_tokens: int) -> list[Turn]:
+        """Returns the turns that were discarded. A refusal leaves the tree as it was."""
+        if call.parent_id is not None and call.parent_id not in self.turns:
+            raise RefusedError("session_params.rid: that request has just been replaced")
+        discarded = self._descendants(call.parent_id) if call.replace else []
+        new_turns = [
+            Turn(new.turn_id, new.rid, call.parent_id, call.num_history_tokens, array("I", new.input_ids), frontend)
+            for new in call.turns
+        ]
+        rids = {turn.rid for turn in self.turns.values()} - {turn.rid for turn in discarded}
+        for turn in new_turns:
+            if turn.rid in rids:
+                raise RefusedError(f"rid: the session has a request {turn.rid!r} already")
+            rids.add(turn.rid)
+        growth = _size_of(new_turns) - _size_of(discarded)
+        if len(rids) > MAX_TURNS or self.size + growth > MAX_SESSION_TOKENS:
+            raise RefusedError(
+                f"session_params.id: a session holds {MAX_TURNS} requests and {MAX_SESSION_TOKENS} tokens; "
+                "discard some with replace, or open another"
+            )
+        if growth > spare_tokens:
+            raise RefusedError("the engine's sessions take all the memory that is set aside for them", 503)
+        self.remove(discarded)
+        self.turns |= {turn.turn_id: turn for turn in new_turns}
+        self.size += _size_of(new_turns)
+        return discarded
+
+    def finish(self, turn: Turn, output_ids: list[int]) -> None:
+        turn.output_ids, turn.frontend = array("I", output_ids), None
+        self.size += len(output_ids)
+
+    def remove(self, turns: Iterable[Turn]) -> None:
+        """Their children must be among them. A turn that is running has none."""
+        for turn in turns:
+            self.size -= self.turns.pop(turn.turn_id).size
+
+    def _descendants(self, turn_id: str | None) -> list[Turn]:
+        family, descendants = {turn_id}, []
+        for turn in self.turns.values():
+            if turn.parent_id in family:
+                family.add(turn.turn_id)
+                descendants.append(turn)
+        return descendants
+
+
+def _size_of(turns: Iterable[Turn]) -> int:
+    return sum(turn.size for turn in turns)

@@ -1,0 +1,107 @@
+"""The sessions that live in this engine. They are only token ids, and never meet the scheduler or wait for a step."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from splitserve.engine.desk import Desk
+from splitserve.engine.link import Link
+from splitserve.engine.session_tree import SessionTree, Turn
+from splitserve.options import SessionOptions
+from splitserve.protocol import calls
+from splitserve.protocol.calls import NOT_HERE, History, RefusedError
+from splitserve.protocol.messages import StopTurn
+
+MAX_TOKENS = 2**26  # of all sessions: 256 MiB of ids
+
+
+class SessionStore:
+    def __init__(self, options: SessionOptions, link: Link, desk: Desk) -> None:
+        self._options = options
+        self._link = link
+        self._desk = desk
+        self._trees: dict[str, SessionTree] = {}
+        self._used_at: OrderedDict[str, float] = OrderedDict()  # the longest unused first
+        desk.handle(calls.OpenSession, self._open)
+        desk.handle(calls.FindSession, self._find)
+        desk.handle(calls.CloseSession, self._close)
+        desk.handle(calls.ReadHistory, self._read_history)
+        desk.handle(calls.AddTurns, self._add_turns)
+        desk.handle(calls.EndTurn, self._end_turn)
+
+    async def _open(self, call: calls.OpenSession, frontend: bytes) -> None:
+        self._expire()
+        if call.session_id in self._trees:
+            raise RefusedError(f"session_id: {call.session_id!r} is open already")
+        if len(self._trees) >= self._options.max_sessions:
+            raise RefusedError(f"{len(self._trees)} sessions are open, which is --max-sessions; close some", 503)
+        self._trees[call.session_id] = SessionTree()
+        self._touch(call.session_id)
+
+    async def _find(self, call: calls.FindSession, frontend: bytes) -> None:
+        self._tree(call.session_id)
+
+    async def _close(self, call: calls.CloseSession, frontend: bytes) -> None:
+        self._tree(call.session_id)
+        del self._trees[call.session_id], self._used_at[call.session_id]
+
+    async def _read_history(self, call: calls.ReadHistory, frontend: bytes) -> History:
+        turn = self._tree(call.session_id).named(call.rid)
+        if call.may_interrupt:
+            await self._stop([turn])
+        tree = self._tree(call.session_id)
+        turn = tree.named(call.rid)
+        if turn.frontend is not None:
+            raise RefusedError(f"session_params.rid: {call.rid!r} has not finished; wait for it, or set replace")
+        return History(turn.turn_id, tree.history(turn, with_output=call.with_output))
+
+    async def _add_turns(self, call: calls.AddTurns, frontend: bytes) -> None:
+        tree = self._tree(call.session_id)
+        await self._stop(tree.add(call, frontend, MAX_TOKENS - sum(each.size for each in self._trees.values())))
+
+    async def _end_turn(self, call: calls.EndTurn, frontend: bytes) -> None:
+        tree = self._tree(call.session_id)
+        turn = tree.turns.get(call.turn_id)
+        if turn is None or turn.frontend is None:
+            return
+        if call.output_ids is None:
+            tree.remove([turn])
+        else:
+            tree.finish(turn, call.output_ids)
+
+    async def _stop(self, turns: Iterable[Turn]) -> None:
+        """A frontend sends a turn's `EndTurn` before it answers the roll call, so that has been handled by then."""
+        await asyncio.gather(
+            *(self._desk.tell([turn.frontend], StopTurn(turn.turn_id)) for turn in turns if turn.frontend is not None)
+        )
+
+    def _tree(self, session_id: str) -> SessionTree:
+        self._expire()
+        if session_id not in self._trees:
+            raise RefusedError("no such session", NOT_HERE)
+        self._touch(session_id)
+        self._drop_orphans(self._trees[session_id])
+        return self._trees[session_id]
+
+    def _touch(self, session_id: str) -> None:
+        self._used_at[session_id] = time.monotonic()
+        self._used_at.move_to_end(session_id)
+
+    def _drop_orphans(self, tree: SessionTree) -> None:
+        """A lost frontend will never end its turns."""
+        alive = {None, *self._link.live_frontends()}
+        tree.remove([turn for turn in tree.turns.values() if turn.frontend not in alive])
+
+    def _expire(self) -> None:
+        oldest_kept = time.monotonic() - self._options.session_timeout
+        while self._used_at:
+            session_id, used_at = next(iter(self._used_at.items()))
+            if used_at >= oldest_kept:
+                return
+            tree = self._trees[session_id]
+            self._drop_orphans(tree)
+            if any(turn.frontend is not None for turn in tree.turns.values()):
+                self._touch(session_id)
+            else:
+                del self._trees[session_id], self._used_at[session_id]

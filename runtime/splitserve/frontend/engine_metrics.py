@@ -1,0 +1,100 @@
+"""Prometheus metrics of a worker's engines, as of their last heartbeat. A router has none, so a sum counts each once."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from splitserve.frontend.catalog import Catalog
+from splitserve.frontend.metrics import LABELS, add_distribution
+from splitserve.protocol.messages import Distribution, EngineInfo, EngineStatus
+from splitserve.routing.pool import EnginePool
+
+ENGINE_LABELS = (*LABELS, "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")
+
+Reader = Callable[[EngineInfo, EngineStatus], float]
+
+
+def token_usage(info: EngineInfo, status: EngineStatus) -> float:
+    return status.num_used_tokens / info.max_total_num_tokens
+
+
+def utilization(info: EngineInfo, status: EngineStatus) -> float:
+    return max(token_usage(info, status), status.num_running / status.max_running if status.max_running else 0.0)
+
+
+def num_paused(info: EngineInfo, status: EngineStatus) -> int:
+    return status.num_running + status.num_queued if status.is_paused else 0
+
+
+def mean(distribution: Distribution) -> float:
+    return distribution.total / max(sum(distribution.counts), 1)
+
+
+def _handoffs(stage: str, *, sending: bool) -> Reader:
+    """Every worker has the gauges of both roles, since SGLang's router wants the same metrics from each."""
+    return lambda info, status: getattr(status.handoffs, stage) if (info.role == "prefill") == sending else 0
+
+
+GAUGES: dict[str, tuple[str, Reader]] = {
+    "num_running_reqs": ("Requests that hold device state.", lambda _, status: status.num_running),
+    "num_queue_reqs": ("Requests that wait to run.", lambda _, status: status.num_queued),
+    "num_grammar_queue_reqs": ("Those that wait for a grammar.", lambda _, status: status.grammars.num_queued),
+    "num_retracted_reqs": ("Those that were preempted.", lambda _, status: status.num_queued_again),
+    "num_paused_reqs": ("Requests in a paused engine.", num_paused),
+    "num_used_tokens": ("KV tokens that running requests hold.", lambda _, status: status.num_used_tokens),
+    "max_total_num_tokens": ("KV tokens in the pool.", lambda info, _: info.max_total_num_tokens),
+    "token_usage": ("The pool's used share.", token_usage),
+    "utilization": ("That, or the used share of the running requests if it is higher.", utilization),
+    "gen_throughput": ("Generated tokens per second.", lambda _, status: status.tokens_per_s),
+    "cache_hit_rate": ("The share of prompt tokens found in the cache.", lambda _, status: status.cache_hit_rate),
+    "total_retracted_reqs": ("Preemptions since the start.", lambda _, status: status.num_preemptions),
+    "avg_request_queue_latency": ("The mean of queue_time_seconds.", lambda _, status: mean(status.queue_time_s)),
+    "engine_startup_time": ("Seconds that the engine took to start.", lambda _, status: status.startup_s),
+    "num_prefill_bootstrap_queue_reqs": ("Handoffs with nothing to send yet.", _handoffs("num_waiting", sending=True)),
+    "num_prefill_prealloc_queue_reqs": ("The same, by its older name.", _handoffs("num_waiting", sending=True)),
+    "num_prefill_inflight_queue_reqs": ("Handoffs that are sending.", _handoffs("num_moving", sending=True)),
+    "num_decode_prealloc_queue_reqs": ("Handoffs that lack a peer or room.", _handoffs("num_waiting", sending=False)),
+    "num_decode_transfer_queue_reqs": ("Handoffs that are receiving.", _handoffs("num_moving", sending=False)),
+}
+COUNTERS: dict[str, tuple[str, Reader]] = {
+    "num_retracted_requests": ("Preemptions.", lambda _, status: status.num_preemptions),
+    "evicted_tokens": ("Cached tokens that had to make room.", lambda _, status: status.num_evicted_tokens),
+    "num_transfer_failed_reqs": ("Handoffs that failed.", lambda _, status: status.num_failed_handoffs),
+    "num_bootstrap_failed_reqs": ("Those that met no peer.", lambda _, status: status.handoffs.num_never_paired),
+    "num_grammar_cache_hit": ("Grammars that needed no compiling.", lambda _, status: status.grammars.num_cache_hits),
+    "num_grammar_aborted": ("Grammars that were refused.", lambda _, status: status.grammars.num_failures),
+    "num_grammar_timeout": ("Grammars that missed their deadline.", lambda _, status: status.grammars.num_timeouts),
+}
+HISTOGRAMS: dict[str, tuple[str, Callable[[EngineStatus], Distribution]]] = {
+    "queue_time_seconds": ("From a request's arrival to its admission.", lambda status: status.queue_time_s),
+    "kv_transfer_latency_ms": ("From a prompt's last step to its handoff's end.", lambda s: s.handoffs.latency_ms),
+    "kv_transfer_speed_gb_s": ("The KV sent in that time, per second.", lambda status: status.handoffs.speed_gb_s),
+    "grammar_compilation_time_seconds": (
+        "The time that a grammar took to compile, with its wait.",
+        lambda status: Distribution(counts=[status.grammars.num_compilations], total=status.grammars.compile_s),
+    ),
+}
+
+
+class EngineCollector(Collector):
+    def __init__(self, pool: EnginePool, catalog: Catalog) -> None:
+        self._pool = pool
+        self._catalog = catalog
+
+    def collect(self) -> Iterator[Metric]:
+        engines = [
+            (link, [self._catalog.model_of(link).name, link.info.role, "0", "0", "0", str(link.info.dp_rank)])
+            for link in self._pool.links
+        ]
+        for family_type, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, (description, read) in table.items():
+                family = family_type(f"sglang:{name}", description, labels=ENGINE_LABELS)
+                for link, labels in engines:
+                    family.add_metric(labels, read(link.info, link.status))
+                yield family
+        for name, (description, read_distribution) in HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"sglang:{name}", description, labels=ENGINE_LABELS)
+            for link, labels in engines:
+                add_distribution(histogram, labels, read_distribution(link.status))
+            yield histogram

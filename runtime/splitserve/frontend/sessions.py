@@ -1,0 +1,184 @@
+"""Sessions as a frontend sees them. Each lives in one engine, its home, so that all routers find the same tree."""
+
+import asyncio
+import dataclasses
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Meta
+
+from splitserve.frontend.answer import Answer
+from splitserve.frontend.call import ABORTED, Call
+from splitserve.frontend.embeds import Embeds
+from splitserve.frontend.errors import BadRequestError, RequestError, UnavailableError
+from splitserve.frontend.fields import read_fields
+from splitserve.frontend.intake import MAX_REPEATED_TOKENS, Job
+from splitserve.frontend.query import Query
+from splitserve.frontend.serving import SessionId, SessionParams
+from splitserve.protocol import calls
+from splitserve.protocol.calls import MAX_SESSION_TOKENS, NOT_HERE
+from splitserve.protocol.messages import Notice, StopTurn
+from splitserve.routing.answers import EngineAnswer
+from splitserve.routing.link import EngineLink
+from splitserve.routing.pool import EnginePool
+
+Result = TypeVar("Result")
+
+
+class OpenFields(msgspec.Struct):
+    capacity_of_str_len: Annotated[int, Meta(ge=0)]  # SGLang requires it, and sets no limit by it either
+    session_id: SessionId | None = None
+
+
+class CloseFields(msgspec.Struct):
+    session_id: SessionId
+
+
+class Sessions:
+    def __init__(self, pool: EnginePool) -> None:
+        self.running: dict[str, Turns] = {}  # by the id of each turn that has not been reported
+        self._pool = pool
+        pool.subscribe_notices(self._on_notice)
+
+    async def open(self, values: Mapping[str, Any]) -> str:
+        session_id = read_fields(values, OpenFields, {}).session_id
+        if session_id is None:
+            session_id = secrets.token_hex(16)
+        elif any(answer.problem is None for answer in await self._pool.call_all(calls.FindSession(session_id))):
+            raise BadRequestError("session_id", f"{session_id!r} is open already")
+        if not self._pool.ready_links:
+            raise UnavailableError("no worker is ready")
+        # Two routers that open one id at once choose the same home, which then refuses the second.
+        _value_of(await _likeliest_home(session_id, self._pool.ready_links).call(calls.OpenSession(session_id)))
+        return session_id
+
+    async def close(self, values: Mapping[str, Any]) -> None:
+        await self._pool.call_all(calls.CloseSession(read_fields(values, CloseFields, {}).session_id))
+
+    async def ask_home(self, session_id: str, call: calls.EngineCall[Result]) -> EngineAnswer[Result]:
+        """The home is the likeliest engine, unless engines have come or gone since the session was opened."""
+        if not (links := self._pool.links):
+            raise UnavailableError("no engine is connected")
+        answers = [await _likeliest_home(session_id, links).call(call)]
+        if answers[0].status_code in (NOT_HERE, 503):
+            answers += await self._pool.call_all(call, [link for link in links if link is not answers[0].link])
+        return min(answers, key=lambda answer: (answer.status_code == NOT_HERE, answer.status_code))
+
+    def _on_notice(self, link: EngineLink, notice: Notice) -> None:
+        if isinstance(notice, StopTurn) and notice.turn_id in self.running:
+            self.running[notice.turn_id].stop(notice.turn_id)
+
+
+class Turns:
+    """What one call adds to a session: a turn for each of its answers. The methods are used in their order here."""
+
+    def __init__(self, sessions: Sessions, params: SessionParams) -> None:
+        assert params.id is not None
+        self.home: EngineLink | None = None
+        self._sessions = sessions
+        self._params = params
+        self._session_id = params.id
+        self._history: calls.History | None = None
+        self._turn_ids: list[str] = []  # by the index of the answer
+        self._stopped_early: list[int] = []
+        self._call: Call | None = None
+
+    async def with_history(self, queries: Sequence[Query]) -> Sequence[Query]:
+        params = self._params
+        if isinstance(queries[0].prompt, Embeds):
+            raise BadRequestError("session_params", "a session holds token ids, and input_embeds has none")
+        if params.rid is None:
+            await self._ask(calls.FindSession(self._session_id))
+            return queries
+        call = calls.ReadHistory(
+            session_id=self._session_id,
+            rid=params.rid,
+            with_output=not params.drop_previous_output,
+            may_interrupt=bool(params.replace),
+        )
+        self._history = history = await self._ask(call)
+        assert history is not None
+        if params.offset:
+            del history.token_ids[params.offset :]
+        if len(queries) * len(history.token_ids) > MAX_REPEATED_TOKENS:
+            raise BadRequestError("session_params", f"the batch repeats over {MAX_REPEATED_TOKENS} tokens of history")
+        return [dataclasses.replace(query, history_ids=history.token_ids) for query in queries]
+
+    async def add(self, jobs: Sequence[Job]) -> None:
+        """Only now, with the prompts checked, does the tree change."""
+        num_history_tokens = len(self._history.token_ids) if self._history else 0
+        if sum(len(each.prompt_ids) - num_history_tokens for job in jobs for each in job.samples) > MAX_SESSION_TOKENS:
+            raise BadRequestError("session_params", f"a session holds {MAX_SESSION_TOKENS} tokens")
+        turns = [
+            calls.NewTurn(secrets.token_hex(12), rid, sample.prompt_ids[num_history_tokens:])
+            for job in jobs
+            for rid, sample in zip(job.query.answer_ids, job.samples, strict=True)
+        ]
+        self._turn_ids = [turn.turn_id for turn in turns]
+        self._sessions.running |= dict.fromkeys(self._turn_ids, self)
+        call = calls.AddTurns(
+            session_id=self._session_id,
+            parent_id=self._history.turn_id if self._history else None,
+            num_history_tokens=min(num_history_tokens, len(jobs[0].samples[0].prompt_ids)),
+            replace=bool(self._params.replace),
+            turns=turns,
+        )
+        assert self.home is not None
+        _value_of(await self.home.call(call))
+
+    def follow(self, call: Call) -> None:
+        """The home has each answer before its client does, so the next turn finds it through any router."""
+        self._call = call
+        call.before_finish = self._report_finished
+        for index in self._stopped_early:
+            call.end_answer(call.answers[index], ABORTED)
+
+    def stop(self, turn_id: str) -> None:
+        index = self._turn_ids.index(turn_id)
+        if self._call is None:
+            self._stopped_early.append(index)
+            self._report(index, [])
+        else:
+            answer = self._call.answers[index]
+            self._call.end_answer(answer, ABORTED)
+            self._report(index, answer.generation.output_ids)
+
+    def close(self) -> None:
+        """An answer whose client has left stays in the tree as far as it came. Those of a failed call do not."""
+        answers = self._call.answers if self._call else []
+        has_failed = not answers or any(answer.error for answer in answers)
+        for index in range(len(self._turn_ids)):
+            self._report(index, None if has_failed else answers[index].output_ids)
+
+    async def _report_finished(self, answer: Answer) -> None:
+        if sent := self._report(answer.index, None if answer.error else answer.output_ids):
+            await sent
+
+    def _report(self, index: int, output_ids: list[int] | None) -> asyncio.Future[EngineAnswer[None]] | None:
+        turn_id = self._turn_ids[index]
+        if self.home is None or self._sessions.running.pop(turn_id, None) is None:
+            return None
+        return self.home.call(calls.EndTurn(self._session_id, turn_id, output_ids))
+
+    async def _ask(self, call: calls.EngineCall[Result]) -> Result | None:
+        answer = await self._sessions.ask_home(self._session_id, call)
+        self.home = answer.link
+        return _value_of(answer)
+
+
+def _likeliest_home(session_id: str, links: Sequence[EngineLink]) -> EngineLink:
+    return max(links, key=lambda link: xxhash.xxh3_64_intdigest(f"{link.info.engine_id} {session_id}".encode()))
+
+
+def _value_of(answer: EngineAnswer[Result]) -> Result | None:
+    if answer.problem is None:
+        return answer.value
+    if answer.status_code == NOT_HERE:
+        raise BadRequestError("session_params.id", "no such session is open; it may have expired, or lost its worker")
+    if answer.status_code >= 500:
+        raise UnavailableError(answer.problem)
+    field, _, problem = answer.problem.partition(": ")
+    raise RequestError(400, answer.problem) if " " in field else BadRequestError(field, problem)

@@ -1,0 +1,190 @@
+"""What a frontend may ask of an engine besides tokens. Each call travels in a `CallRequest` and has one `CallResult`.
+
+A call's class name is its name on the wire, so that never changes. An engine refuses a call that it does not know.
+"""
+
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+from splitserve.protocol.messages import AbortOrder, EngineStatus, Value
+
+Result = TypeVar("Result")
+
+WEIGHT_PHASE_TIMEOUT_S = 1800.0
+
+
+class RefusedError(Exception):
+    """An engine's no. It has changed nothing."""
+
+    def __init__(self, message: str, status_code: int = 400) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+
+
+class EngineCall(Value, Generic[Result], frozen=True):
+    # A call that acts between two steps waits for the current one, and the default watchdog allows a step this long.
+    timeout_s: ClassVar[float] = 300.0
+
+    @classmethod
+    def result_type(cls) -> Any:
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+class MemoryUsage(Value, frozen=True, kw_only=True):
+    weight_bytes: int = 0
+    kv_bytes: int = 0
+    graph_bytes: int = 0
+
+
+class EngineDescription(Value, frozen=True, kw_only=True):
+    options: dict[str, Any]  # of its worker, without the keys
+    memory: MemoryUsage
+    status: EngineStatus
+
+
+class DescribeEngine(EngineCall[EngineDescription], frozen=True):
+    timeout_s: ClassVar[float] = 8.0  # it waits for no step, and SGLang's router waits for 10 s
+
+
+class FlushCache(EngineCall[None], frozen=True):
+    """Empties the prefix cache, unless a request is running."""
+
+
+class RelayAbort(EngineCall[None], frozen=True):
+    """Passes an order on to all of the engine's frontends, and is answered when they have acted on it."""
+
+    order: AbortOrder
+
+
+class Pause(EngineCall[None], frozen=True):
+    """No more steps until `Continue`. With `retract`, running requests give up their KV and go back to the queue."""
+
+    retract: bool
+
+
+class Continue(EngineCall[None], frozen=True):
+    pass
+
+
+class SlowDown(EngineCall[None], frozen=True):
+    sleep_s: float  # before each step
+
+
+class ChangeSettings(EngineCall[None], frozen=True):
+    """All of them, or none."""
+
+    values: dict[str, Any]
+
+
+class StartProfile(EngineCall[None], frozen=True, kw_only=True):
+    output_dir: str | None
+    name: str  # the start of the trace's file name
+    num_skipped_steps: int
+    num_steps: int
+    activities: list[Literal["CPU", "GPU"]]
+    with_stack: bool
+    record_shapes: bool
+
+
+class StopProfile(EngineCall[str], frozen=True):
+    """Gives the trace's path."""
+
+
+# A weight update goes: begin, stage, drain, commit. Nothing changes before the commit, and `EndUpdate` follows in any
+# case. A frontend takes all of its engines through one phase before it begins the next.
+
+
+class BeginUpdate(EngineCall[None], frozen=True):
+    update_id: str
+
+
+class StageFromDisk(EngineCall[None], frozen=True):
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    update_id: str
+    model_path: str
+
+
+class UploadTensors(EngineCall[None], frozen=True):
+    """The next piece of a safetensors file."""
+
+    update_id: str
+    data: bytes
+
+
+class StageUpload(EngineCall[None], frozen=True):
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    update_id: str
+
+
+class DrainForUpdate(EngineCall[None], frozen=True):
+    """Answered once the answers that have begun are finished. All other requests are held until the update ends."""
+
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    update_id: str
+
+
+class CommitUpdate(EngineCall[int], frozen=True):
+    """Gives the number of requests that were held. With nothing staged, only the version changes."""
+
+    update_id: str
+    weight_version: str | None
+
+
+class EndUpdate(EngineCall[None], frozen=True):
+    update_id: str
+
+
+class ReadWeights(EngineCall[list[Any]], frozen=True):
+    name: str
+    num_rows: int
+
+
+# A session lives in one engine. The others answer these calls with a refusal whose status is `NOT_HERE`.
+
+NOT_HERE = 404
+MAX_SESSION_TOKENS = 2**22
+
+
+class OpenSession(EngineCall[None], frozen=True):
+    session_id: str
+
+
+class FindSession(EngineCall[None], frozen=True):
+    session_id: str
+
+
+class CloseSession(EngineCall[None], frozen=True):
+    session_id: str
+
+
+class History(Value, frozen=True):
+    turn_id: str
+    token_ids: list[int]
+
+
+class ReadHistory(EngineCall[History], frozen=True, kw_only=True):
+    """A turn's prompt and its answer. With `may_interrupt`, a turn that is still running is stopped for this."""
+
+    session_id: str
+    rid: str
+    with_output: bool
+    may_interrupt: bool
+
+
+class NewTurn(Value, frozen=True):
+    turn_id: str  # unlike a rid, never used again
+    rid: str
+    input_ids: list[int]  # what follows the history
+
+
+class AddTurns(EngineCall[None], frozen=True, kw_only=True):
+    session_id: str
+    parent_id: str | None
+    num_history_tokens: int
+    replace: bool  # first discards the parent's descendants, or with no parent all turns
+    turns: list[NewTurn]
+
+
+class EndTurn(EngineCall[None], frozen=True):
+    session_id: str
+    turn_id: str
+    output_ids: list[int] | None  # None takes a failed turn back

@@ -1,0 +1,118 @@
+"""Replaces the weights of a running model. They are checked in host memory, then copied in place, where graphs look."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+from msgspec.structs import replace
+
+from splitserve.errors import StartupError
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.loading.config import read_config
+from splitserve.loading.fingerprint import fingerprint, weight_file_digests
+from splitserve.loading.source import ModelSource
+from splitserve.loading.weights import MAX_LOADING_THREADS, check_match, checkpoint_views, open_safetensors
+from splitserve.models.decoder import Decoder
+from splitserve.models.families import decoder_shape
+from splitserve.options import ModelOptions
+from splitserve.protocol.messages import ModelInfo
+from splitserve.runner.memory import GIB, device_memory
+
+MAX_HEADER_BYTES = 2**20
+MAX_READ_VALUES = 2**22
+
+
+class LiveWeights:
+    def __init__(self, model: Decoder, checkpoint: Checkpoint, options: ModelOptions, kv_layout: Sequence[str]) -> None:
+        self._views = checkpoint_views(model)
+        self._aliases = {"lm_head.weight": "embed_tokens.weight"} if model.shape.tied_head else {}
+        self._checkpoint = checkpoint
+        self._identity = checkpoint.identity()  # now, since a trainer may write over these files
+        self._options = options
+        self._kv_layout = kv_layout
+
+    @property
+    def max_upload_bytes(self) -> int:
+        names = [*self._views, *self._aliases.values()]
+        return MAX_HEADER_BYTES + sum(self._views[name].numel() for name in names) * torch.float32.itemsize
+
+    def stage_from_disk(self, model_path: str) -> Callable[[ModelInfo], ModelInfo]:
+        source = ModelSource.open(model_path, None, self._options.download_dir)
+        self._check_config(source)
+        files = source.weight_files()
+        digests = weight_file_digests(files)
+        with open_safetensors(files) as stored:
+            check_match(self._views, stored)
+            tensors = self._checked_copies({name: stored[name] for name in self._views}, must_copy=True)
+        if weight_file_digests(files) != digests:
+            raise StartupError(f"{model_path} changed while it was being read")
+        return lambda info: self._install(tensors, replace(info, model_path=model_path), self._identity(digests))
+
+    def stage_upload(self, data: bytes) -> Callable[[ModelInfo], ModelInfo]:
+        try:
+            given = safetensors.torch.load(data)
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise StartupError(f"the tensors are not in the safetensors format: {error}") from None
+        # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
+        named = {self._own_name(name): given[name] for name in sorted(given) if not name.endswith("inv_freq")}
+        if not named:
+            raise StartupError("there is no tensor to update")
+        check_match({name: self._views[name] for name in named}, named)
+        tensors = self._checked_copies(named, must_copy=False)
+        digests = [f"{name}={_digest(tensors[name])}" for name in sorted(tensors)]
+        return lambda info: self._install(tensors, info, fingerprint([info.model_fingerprint, *digests]))
+
+    def read(self, name: str, num_rows: int) -> list[Any]:
+        rows = self._views[self._own_name(name)][:num_rows]
+        if rows.numel() > MAX_READ_VALUES:
+            raise StartupError(f"truncate_size: that is {rows.numel()} values, and the limit is {MAX_READ_VALUES}")
+        return rows.cpu().float().tolist()
+
+    def _own_name(self, name: str) -> str:
+        own_name = self._aliases.get(name, name.removeprefix("model."))
+        if own_name not in self._views:
+            raise StartupError(f"the model has no tensor named {name[:200]!r}")
+        return own_name
+
+    def _check_config(self, source: ModelSource) -> None:
+        options = dataclasses.replace(self._options, context_length=None)
+        configs = self._checkpoint.config.transformers, read_config(source, options).transformers
+        old, new = (dataclasses.asdict(decoder_shape(each)) | {"RoPE": each.rope_parameters} for each in configs)
+        for name in old:
+            if new[name] != old[name]:
+                raise StartupError(f"{source.name} is another model: its {name} is {new[name]}, not {old[name]}")
+
+    def _checked_copies(self, stored: Mapping[str, torch.Tensor], *, must_copy: bool) -> dict[str, torch.Tensor]:
+        num_bytes = sum(self._views[name].nbytes for name in stored)
+        if num_bytes > (free_bytes := device_memory(torch.device("cpu")).free_bytes):
+            raise StartupError(
+                f"checking the new weights takes {num_bytes / GIB:.2f} GiB of host memory, "
+                f"and only {free_bytes / GIB:.2f} GiB are free"
+            )
+
+        def checked_copy(name: str) -> torch.Tensor:
+            if not stored[name].is_floating_point():
+                raise StartupError(f"{name} holds {stored[name].dtype}, and not floats")
+            tensor = stored[name].to(self._views[name].dtype, copy=must_copy)
+            if not torch.stack(tensor.aminmax()).isfinite().all():
+                raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
+            return tensor
+
+        with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
+            return dict(zip(stored, threads.map(checked_copy, stored), strict=True))
+
+    def _install(self, tensors: Mapping[str, torch.Tensor], info: ModelInfo, model_fingerprint: str) -> ModelInfo:
+        for name, tensor in tensors.items():
+            self._views[name].copy_(tensor)
+        kv_fingerprint = fingerprint([model_fingerprint, *self._kv_layout])
+        return replace(info, model_fingerprint=model_fingerprint, kv_fingerprint=kv_fingerprint)
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)

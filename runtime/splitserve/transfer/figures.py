@@ -1,0 +1,57 @@
+"""Counts an engine's handoffs by stage, and times those that it sends."""
+
+import time
+from dataclasses import dataclass
+
+from splitserve.protocol.messages import HandoffStatus
+from splitserve.protocol.tally import Tally
+from splitserve.scheduler.transfers import Lease
+from splitserve.transfer.handoff import Exchange
+
+LATENCY_BOUNDS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
+SPEED_BOUNDS_GB_S = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
+
+
+@dataclass(frozen=True)
+class _Tail:
+    """The part of a transfer that no computing hides. It begins when the prompt's last step is done."""
+
+    began_at: float
+    num_bytes_before: int
+
+
+class HandoffFigures:
+    """Any thread may call `status`. The rest is for the transfer thread."""
+
+    def __init__(self) -> None:
+        self._waiting: set[Exchange] = set()
+        self._moving: dict[Exchange, _Tail | None] = {}
+        self._num_never_paired = 0
+        self._latency_ms, self._speed_gb_s = Tally(LATENCY_BOUNDS_MS), Tally(SPEED_BOUNDS_GB_S)
+
+    def on_begin(self, exchange: Exchange) -> None:
+        self._waiting.add(exchange)
+
+    def on_lease(self, exchange: Exchange, lease: Lease) -> None:
+        self._waiting.discard(exchange)
+        is_last = lease.next_token_id is not None
+        self._moving[exchange] = _Tail(time.monotonic(), exchange.num_sent_bytes) if is_last else None
+
+    def on_end(self, exchange: Exchange, *, has_failed: bool, was_aborted: bool) -> None:
+        self._waiting.discard(exchange)
+        tail = self._moving.pop(exchange, None)
+        if has_failed:
+            self._num_never_paired += not (exchange.is_paired or was_aborted)
+        elif tail is not None:
+            elapsed_s = max(time.monotonic() - tail.began_at, 1e-6)
+            self._latency_ms.add(1000 * elapsed_s)
+            self._speed_gb_s.add((exchange.num_sent_bytes - tail.num_bytes_before) / 1e9 / elapsed_s)
+
+    def status(self) -> HandoffStatus:
+        return HandoffStatus(
+            num_waiting=len(self._waiting),
+            num_moving=len(self._moving),
+            num_never_paired=self._num_never_paired,
+            latency_ms=self._latency_ms.snapshot(),
+            speed_gb_s=self._speed_gb_s.snapshot(),
+        )
