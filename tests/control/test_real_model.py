@@ -95,7 +95,7 @@ def test_a_failed_update_leaves_the_old_weights_and_their_cache(server, tiny_mod
         "RoPE": write_tiny_model(tmp_path / "rope", rope_theta=500.0),
     }
     uploads = {
-        "not in the safetensors format": INERT_PICKLE,
+        "cannot read the upload as a safetensors file": INERT_PICKLE,
         "no tensor to update": safetensors.torch.save({}),
         "no tensor named 'absent'": safetensors.torch.save(good | {"absent": torch.ones(1)}),
         "norm.weight is [1]": safetensors.torch.save(good | {norm: torch.ones(1)}),

@@ -2,10 +2,10 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 import safetensors.torch
-import torch
 
 from fake_runner import fake_model
 from logit_rig import LogitRig, transformers_logits, worst_error
@@ -21,8 +21,6 @@ PROMPTS = [distinct_ids(40), distinct_ids(3, start=1)]
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     return request.param
 
 
@@ -55,11 +53,11 @@ def test_steps_use_new_weights_as_soon_as_they_are_installed(rig, device, checkp
     assert error_against(old) < 1e-3
     install(fake_model())
     assert error_against(new) < 1e-3
-    tensors = safetensors.torch.load_file(f"{old}/model.safetensors")
-    weights.stage_upload(safetensors.torch.save(tensors))(fake_model())
+    file = Path(old, "model.safetensors")
+    weights.stage_upload(file)(fake_model())
     assert error_against(old) < 1e-3
     name = "model.layers.1.self_attn.k_proj.weight"
-    assert weights.read(name, 2) == tensors[name][:2].tolist()
+    assert weights.read(name, 2) == safetensors.torch.load_file(file)[name][:2].tolist()
 
 
 def test_a_trace_has_stacks_shapes_and_the_devices_kernels(rig, device, tmp_path):

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Protocol
 
 from msgspec.structs import replace
 
@@ -33,7 +35,7 @@ class Weights(Protocol):
 
     def stage_from_disk(self, model_path: str) -> Staged: ...
 
-    def stage_upload(self, data: bytes) -> Staged: ...
+    def stage_upload(self, file: Path) -> Staged: ...
 
     def read(self, name: str, num_rows: int) -> list[Any]: ...
 
@@ -42,7 +44,8 @@ class Weights(Protocol):
 class Update:
     update_id: str
     frontend: bytes
-    pieces: list[bytes] = field(default_factory=list)
+    # A file, because parsing gigabytes from memory would hold the GIL until the frontends take the engine for dead.
+    upload: IO[bytes] | None = None
     staged: Staged | None = None
     is_drained: bool = False
 
@@ -89,8 +92,11 @@ class WeightUpdates:
         await self._end(update.update_id)
 
     async def _end(self, update_id: str) -> None:
-        if self._update is not None and self._update.update_id == update_id:
+        update = self._update
+        if update is not None and update.update_id == update_id:
             self._update = None
+            if update.upload is not None:
+                update.upload.close()
             await self._desk.on_loop(lambda: self._scheduler.waiting.admit_only(None))
 
     def _current(self, update_id: str) -> Update:
@@ -103,19 +109,21 @@ class WeightUpdates:
         await self._stage(self._current(call.update_id), lambda: self._weights.stage_from_disk(call.model_path))
 
     async def _upload(self, call: calls.UploadTensors, frontend: bytes) -> None:
-        pieces, limit = self._current(call.update_id).pieces, self._weights.max_upload_bytes
-        if sum(map(len, pieces)) + len(call.data) > limit:
-            raise RefusedError(f"the tensors take more than {limit} bytes, which is the whole model in float32")
-        pieces.append(call.data)
+        update, limit = self._current(call.update_id), self._weights.max_upload_bytes
+        try:
+            update.upload = update.upload or tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
+            if update.upload.tell() + len(call.data) > limit:
+                raise RefusedError(f"the tensors take more than {limit} bytes, which is the whole model in float32")
+            await asyncio.to_thread(_append, update.upload, call.data)
+        except OSError as error:
+            raise RefusedError(f"cannot keep the upload in a temporary file: {error}; set TMPDIR") from None
 
     async def _stage_upload(self, call: calls.StageUpload, frontend: bytes) -> None:
         update = self._current(call.update_id)
-
-        def stage() -> Staged:
-            data, update.pieces = b"".join(update.pieces), []
-            return self._weights.stage_upload(data)
-
-        await self._stage(update, stage)
+        if update.upload is None:
+            raise RefusedError("nothing has been uploaded")
+        file = Path(f"/dev/fd/{update.upload.fileno()}")  # it has no name, so a killed engine leaves nothing behind
+        await self._stage(update, lambda: self._weights.stage_upload(file))
 
     async def _stage(self, update: Update, stage: Callable[[], Staged]) -> None:
         try:
@@ -169,6 +177,11 @@ class WeightUpdates:
             return self._weights.read(call.name, call.num_rows)
         except StartupError as error:
             raise RefusedError(str(error)) from None
+
+
+def _append(file: IO[bytes], data: bytes) -> None:
+    file.write(data)
+    file.flush()
 
 
 def _has_begun(request: Request) -> bool:

@@ -46,7 +46,7 @@ def load_safetensors(model: nn.Module, files: Sequence[Path]) -> None:
 
 
 @contextlib.contextmanager
-def open_safetensors(files: Sequence[Path]) -> Iterator[dict[str, torch.Tensor]]:
+def open_safetensors(files: Sequence[Path], called: str | None = None) -> Iterator[dict[str, torch.Tensor]]:
     with contextlib.ExitStack() as open_files:
         stored: dict[str, torch.Tensor] = {}
         for path in files:
@@ -54,7 +54,7 @@ def open_safetensors(files: Sequence[Path]) -> Iterator[dict[str, torch.Tensor]]
                 file = open_files.enter_context(safetensors.safe_open(path, framework="pt"))
                 stored |= {name.removeprefix("model."): file.get_tensor(name) for name in file.offset_keys()}
             except (safetensors.SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from None
+                raise StartupError(f"cannot read {called or path}: {error}") from None
         yield stored
 
 

@@ -4,10 +4,9 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 import xxhash
 from msgspec.structs import replace
@@ -49,22 +48,19 @@ class LiveWeights:
         digests = weight_file_digests(files)
         with open_safetensors(files) as stored:
             check_match(self._views, stored)
-            tensors = self._checked_copies({name: stored[name] for name in self._views}, must_copy=True)
+            tensors = self._checked_copies({name: stored[name] for name in self._views})
         if weight_file_digests(files) != digests:
             raise StartupError(f"{model_path} changed while it was being read")
         return lambda info: self._install(tensors, replace(info, model_path=model_path), self._identity(digests))
 
-    def stage_upload(self, data: bytes) -> Callable[[ModelInfo], ModelInfo]:
-        try:
-            given = safetensors.torch.load(data)
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise StartupError(f"the tensors are not in the safetensors format: {error}") from None
-        # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
-        named = {self._own_name(name): given[name] for name in sorted(given) if not name.endswith("inv_freq")}
-        if not named:
-            raise StartupError("there is no tensor to update")
-        check_match({name: self._views[name] for name in named}, named)
-        tensors = self._checked_copies(named, must_copy=False)
+    def stage_upload(self, file: Path) -> Callable[[ModelInfo], ModelInfo]:
+        with open_safetensors([file], called="the upload as a safetensors file") as given:
+            # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
+            named = {self._own_name(name): given[name] for name in sorted(given) if not name.endswith("inv_freq")}
+            if not named:
+                raise StartupError("there is no tensor to update")
+            check_match({name: self._views[name] for name in named}, named)
+            tensors = self._checked_copies(named)
         digests = [f"{name}={_digest(tensors[name])}" for name in sorted(tensors)]
         return lambda info: self._install(tensors, info, fingerprint([info.model_fingerprint, *digests]))
 
@@ -88,7 +84,7 @@ class LiveWeights:
             if new[name] != old[name]:
                 raise StartupError(f"{source.name} is another model: its {name} is {new[name]}, not {old[name]}")
 
-    def _checked_copies(self, stored: Mapping[str, torch.Tensor], *, must_copy: bool) -> dict[str, torch.Tensor]:
+    def _checked_copies(self, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         num_bytes = sum(self._views[name].nbytes for name in stored)
         if num_bytes > (free_bytes := device_memory(torch.device("cpu")).free_bytes):
             raise StartupError(
@@ -99,7 +95,7 @@ class LiveWeights:
         def checked_copy(name: str) -> torch.Tensor:
             if not stored[name].is_floating_point():
                 raise StartupError(f"{name} holds {stored[name].dtype}, and not floats")
-            tensor = stored[name].to(self._views[name].dtype, copy=must_copy)
+            tensor = stored[name].to(self._views[name].dtype, copy=True)
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
             return tensor
