@@ -31,6 +31,7 @@ UNSUPPORTED_IN_MESSAGES: Unsupported = {
     "n": (1,),
     "stop": (),
     "container": (),
+    "context_management": ({"edits": []}, {}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     "mcp_servers": (),
     "return_hidden_states": (False,),
 }
@@ -142,6 +143,7 @@ class MessageFields(DialectFields, kw_only=True):
             tools=self._tool_use(),
             wants_reasoning=self.thinking.type != "disabled",
             reasoning_effort=self.output_config.effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking.type == "enabled" else None,
         )
         field = "output_format" if self.output_format else "output_config.format"
         output = self.output_format or self.output_config.format

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.chat import Chat, Tool, ToolUse
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
@@ -34,6 +35,7 @@ UNSUPPORTED: Unsupported = {
 
 class DialectFields(SamplingFields, kw_only=True):
     min_new_tokens: TokenCount = msgspec.field(default=0, name="min_tokens")
+    model: str = ""
     seed: int | None = None
     sampling_seed: int | None = None
     stream: bool = False
@@ -66,7 +68,14 @@ class DialectFields(SamplingFields, kw_only=True):
             needs_text=True,
             grammar=grammar,
             inspection=inspection,
+            refine=self._refuse_adapter,
         )
+
+    def _refuse_adapter(self, query: Query, model: ServedModel, prompt_ids: list[int]) -> Query:
+        """Any other name is let through, since clients are often set up with that of another server's model."""
+        if self.model.startswith(f"{model.name}:"):
+            raise BadRequestError("model", f"names an adapter, and those are not supported; use {model.name!r}")
+        return query
 
 
 class TextPart(msgspec.Struct):

@@ -52,7 +52,10 @@ def openai_routes(frontend: Frontend) -> APIRouter:
         fields = ResponseFields.read(body)
         return CallResponse(frontend, fields.queries(body), ResponseFormat(fields), last_event=b"")
 
-    @routes.api_route("/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    @routes.get("/responses/{id}")
+    @routes.delete("/responses/{id}")
+    @routes.get("/responses/{id}/input_items")
+    @routes.post("/responses/{id}/cancel")
     async def stored_response() -> Response:
         raise RequestError(404, f"{NOTHING_IS_STORED}; to end a running one, hang up or use /abort_request")
 

@@ -14,6 +14,7 @@ from splitserve.api.body import MAX_ANSWERS, read_json_object
 from splitserve.api.dialects import Json
 from splitserve.api.openai_requests import UNSUPPORTED_IN_CHAT, ChatFields
 from splitserve.api.replies import json_response
+from splitserve.api.responses_requests import ResponseFields
 from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import read_fields
@@ -58,6 +59,10 @@ def token_routes(frontend: Frontend) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         return await run(_count_tokens, await read_json_object(request))
 
+    @routes.post("/v1/responses/input_tokens")
+    async def count_input_tokens(request: Request) -> Response:
+        return await run(_count_input_tokens, await read_json_object(request))
+
     return routes
 
 
@@ -96,7 +101,12 @@ def _count_tokens(body: Json, model: ServedModel) -> Json:
     return {"input_tokens": len(_chat_ids(query, model))}
 
 
+def _count_input_tokens(body: Json, model: ServedModel) -> Json:
+    (query,) = ResponseFields.read(body).queries(body)
+    return {"object": "response.input_tokens", "input_tokens": len(_chat_ids(query, model))}
+
+
 def _chat_ids(query: Query, model: ServedModel) -> list[int]:
     """Clients count in order to learn whether a chat fits, so it may be longer than the context."""
-    _, token_ids = model.require_chat("messages").settle(query, max(model.info.context_length, MAX_CHARS // 16))
+    _, token_ids = model.require_chat(query.names.prompt).settle(query, max(model.info.context_length, MAX_CHARS // 16))
     return token_ids

@@ -52,6 +52,7 @@ class Chat:
     tools: ToolUse = ToolUse()
     wants_reasoning: bool | None = None  # None leaves it to the model
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # in tokens
     separates_reasoning: bool = True
 
     @property

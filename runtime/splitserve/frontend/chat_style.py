@@ -14,7 +14,7 @@ from splitserve.frontend.shaping import GRAMMAR_KINDS, grammar_of
 from splitserve.frontend.tokenizer import TemplateError, Tokenizer
 from splitserve.frontend.tool_grammar import tool_grammar
 from splitserve.options import FrontendOptions
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.messages import Grammar, NamedProcessor
 from splitserve.scheduler.validation import MAX_LOGIT_BIAS
 
 
@@ -23,7 +23,7 @@ class ChatStyle:
         self._tokenizer = tokenizer
         self._tools = choose_tool_format(options.tool_call_parser, tokenizer.chat_template)
         self._reasoning = choose_reasoning_format(options.reasoning_parser, tokenizer.chat_template)
-        self._template = ChatTemplate(tokenizer, self._tools)
+        self._template = ChatTemplate(tokenizer, self._tools, is_format_given=options.tool_call_parser is not None)
         self.reasoning_end_id = tokenizer.marker_id(self._reasoning.end) if self._reasoning else None
 
     def settle(self, query: Query, max_tokens: int) -> tuple[Query, list[int]]:
@@ -56,6 +56,8 @@ class ChatStyle:
             query = _with_grammar(query, call_grammar)
         elif chat.tools.offered and not schemas:
             query = self._without_calls(query)
+        if self._reasoning and chat.reasoning_budget is not None:
+            query = self._with_budget(query, self._reasoning, chat.reasoning_budget)
         marker_ids = frozenset(each for each in map(self._tokenizer.marker_id, layout.markers) if each is not None)
         query = dataclasses.replace(query, layout=layout, kept_token_ids=marker_ids, reasoning_end_id=reasoning_end_id)
         # A chat template writes the special tokens itself.
@@ -70,6 +72,16 @@ class ChatStyle:
             query.sampling, logit_bias=query.sampling.logit_bias | {token_id: -MAX_LOGIT_BIAS}
         )
         return dataclasses.replace(query, sampling=sampling)
+
+    def _with_budget(self, query: Query, markers: ReasoningFormat, num_tokens: int) -> Query:
+        field, start_id = "thinking.budget_tokens", self._tokenizer.marker_id(markers.start)
+        if start_id is None or self.reasoning_end_id is None:
+            raise BadRequestError(field, f"needs {markers.start} and {markers.end} to be one token each; leave it out")
+        if query.serving.processor is not None:
+            raise BadRequestError(field, "cannot be combined with custom_logit_processor")
+        params = {"thinking_budget": num_tokens, "start_token_id": start_id, "end_token_id": self.reasoning_end_id}
+        processor = NamedProcessor(name="thinking_budget", params=params, is_part_of_api=True)
+        return dataclasses.replace(query, processor=processor)
 
     def _settle_reasoning(
         self, chat: Chat, prompt: str, markers: ReasoningFormat, has_grammar: bool
@@ -88,7 +100,8 @@ class ChatStyle:
         if chat.wants_reasoning is False or (has_grammar and self.reasoning_end_id is None):
             closing = f"{'' if is_written else markers.start}\n{markers.end}\n\n"
             return prompt + (closing if is_open else ""), False
-        if has_grammar and not (is_open or is_closed) and self._template.is_switched_to_think(chat):
+        needs_start = is_open and not is_written and chat.reasoning_budget is not None  # a budget counts from there
+        if needs_start or (has_grammar and not (is_open or is_closed) and self._template.is_switched_to_think(chat)):
             return f"{prompt}{markers.start}\n", True
         return prompt, is_open
 

@@ -1,7 +1,7 @@
 """Fits a conversation to a model's template.
 
-Templates disagree on how they want a call, and many know nothing of tools. So a few trial conversations find out what
-this one shows, and whatever it would leave out is written into the messages' text.
+Templates disagree on how they want a call, many know nothing of tools, and some teach a format that no parser here
+reads. So a few trial conversations find out what this one shows, and the rest is written into the messages' text.
 """
 
 import dataclasses
@@ -15,13 +15,15 @@ import xxhash
 from splitserve.frontend.chat import Chat, Message, PastCall, Tool
 from splitserve.frontend.parsers.calls import parse_json
 from splitserve.frontend.parsers.formats import ToolFormat
+from splitserve.frontend.parsers.parser import AnswerParser, Layout
+from splitserve.frontend.parsers.pieces import Piece
 from splitserve.frontend.tokenizer import TemplateError, Tokenizer
 
 Json = dict[str, Any]
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_QUESTION = Message("user", "?")
+_QUESTION = Message("user", "trial_question")
 _TRIAL_TOOL = Tool("trial_tool", "", {"type": "object", "properties": {}}, False)
 _TRIAL_CALL = PastCall("trial0001", _TRIAL_TOOL.name, '{"trial_key": 1}')
 
@@ -41,13 +43,18 @@ class _CallStyle(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat, *, is_format_given: bool) -> None:
         self._tokenizer = tokenizer
         self._format = tool_format
         styles = (_CallStyle(parses, empty) for parses in (True, False) for empty in ("", None))
         self._call_style = next(filter(self._shows_calls, styles), None)
         question = [self._as_json(_QUESTION, None)]
         self._shows_tools = _TRIAL_TOOL.name in self._try(question, tools=[_describe(_TRIAL_TOOL)])
+        if self._call_style and not is_format_given and not self._writes_readable_calls(self._call_style):
+            self._call_style, self._shows_tools = None, False
+        self._shows_system = "trial_rule" in self._try(
+            [self._as_json(Message("system", "trial_rule"), None), *question]
+        )
         on, off = (self._try(question, variables=dict.fromkeys(_THINKING_SWITCHES, value)) for value in (True, False))
         self._has_thinking_switch = on != off
         self._thinks_by_default = self._try(question) != off
@@ -102,19 +109,23 @@ class ChatTemplate:
         return call_id
 
     def _with_calls_as_text(self, messages: Sequence[Message]) -> list[Message]:
+        """Results share a turn with each other and with the user's next words, since some templates insist that
+        roles alternate."""
         result: list[Message] = []
-        results_of_tools: list[str] = []
-        for message, following in zip(messages, [*messages[1:], _QUESTION], strict=True):
-            if message.calls:
+        turn: list[str] = []
+        for message, following in zip(messages, [*messages[1:], None], strict=True):
+            if message.role == "tool":
+                turn.append(f"<tool_response>\n{message.content}\n</tool_response>")
+                if following is not None and following.role in ("tool", "user"):
+                    continue
+                message = Message("user", "\n".join(turn))
+            elif message.calls:
                 written = self._format.spelling.write([(call.name, call.arguments) for call in message.calls])
-                result.append(dataclasses.replace(message, content=f"{message.content}\n{written}".lstrip(), calls=()))
-            elif message.role != "tool":
-                result.append(message)
-            else:
-                results_of_tools.append(f"<tool_response>\n{message.content}\n</tool_response>")
-                if following.role != "tool":  # one turn for them all, since some templates insist that roles alternate
-                    result.append(Message("user", "\n".join(results_of_tools)))
-                    results_of_tools.clear()
+                message = dataclasses.replace(message, content=f"{message.content}\n{written}".lstrip(), calls=())
+            elif turn:
+                message = dataclasses.replace(message, content="\n".join([*turn, message.content]))
+            result.append(message)
+            turn.clear()
         return result
 
     def _with_tools_as_text(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
@@ -125,16 +136,26 @@ class ChatTemplate:
         first, *others = messages
         if first.role == "system":
             return [dataclasses.replace(first, content=f"{first.content}\n\n{prompt}"), *others]
-        return [Message("system", prompt), *messages]
+        if self._shows_system:
+            return [Message("system", prompt), *messages]
+        return [dataclasses.replace(first, content=f"{prompt}\n\n{first.content}"), *others]
 
     def _shows_calls(self, style: _CallStyle) -> bool:
+        text = self._try_call(style)
+        return "trial_result" in text and "trial_key" in text and "'trial_key'" not in text
+
+    def _writes_readable_calls(self, style: _CallStyle) -> bool:
+        parser = AnswerParser(Layout(tools=self._format, schemas={_TRIAL_TOOL.name: {}}))
+        after_question = self._try_call(style).rpartition(_QUESTION.content)[2]
+        return Piece("call", _TRIAL_TOOL.name) in parser.feed(after_question, is_last=True)
+
+    def _try_call(self, style: _CallStyle) -> str:
         exchange = [
             _QUESTION,
             Message("assistant", "", calls=(_TRIAL_CALL,)),
             Message("tool", "trial_result", call_id=_TRIAL_CALL.id),
         ]
-        text = self._try([self._as_json(message, style) for message in exchange], tools=[_describe(_TRIAL_TOOL)])
-        return "trial_result" in text and "trial_key" in text and "'trial_key'" not in text
+        return self._try([self._as_json(message, style) for message in exchange], tools=[_describe(_TRIAL_TOOL)])
 
     def _try(self, messages: list[Json], tools: Sequence[Json] = (), variables: Json | None = None) -> str:
         try:

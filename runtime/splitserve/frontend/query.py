@@ -15,7 +15,7 @@ from splitserve.frontend.fields import Unsupported
 from splitserve.frontend.parsers.parser import Layout
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.serving import Serving
-from splitserve.protocol.messages import Grammar, Inspection
+from splitserve.protocol.messages import Grammar, Inspection, NamedProcessor
 
 if TYPE_CHECKING:
     from splitserve.frontend.catalog import ServedModel
@@ -67,6 +67,7 @@ class Query:
     kept_token_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, whatever the client says
     layout: Layout = dataclasses.field(default_factory=Layout)  # of the answer to a chat
     grammar: Grammar | None = None  # the API's own; a sampling field that holds another is refused
+    processor: NamedProcessor | None = None  # the API's own, where the client names none
     reasoning_end_id: int | None = None  # the answer begins in reasoning, and its grammar holds only after this token
     # Its prompt position may be the prompt's length or one more, where nothing is left to record.
     inspection: Inspection | None = None

@@ -76,7 +76,7 @@ def grammar_of(query: Query) -> Grammar | None:
 def _processor_of(query: Query) -> NamedProcessor | None:
     name, params = query.serving.processor, query.sampling.custom_params
     if not params:
-        return NamedProcessor(name=name) if name else None
+        return NamedProcessor(name=name) if name else query.processor
     field = query.field("custom_params")
     if name is None:
         raise BadRequestError(field, "these are a processor's arguments, and custom_logit_processor names none")

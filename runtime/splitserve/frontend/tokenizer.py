@@ -36,7 +36,6 @@ class Tokenizer:
         if self.backend.get_vocab_size() <= len(pretrained.all_special_tokens):
             # For some families transformers makes up an empty tokenizer when it finds no files.
             raise ValueError("its files hold no vocabulary")
-        self.bos_token_id: int | None = pretrained.bos_token_id
         self.backend.no_truncation()
         self.backend.no_padding()
         self.bos_token_id: int | None = pretrained.bos_token_id

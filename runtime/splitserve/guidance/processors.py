@@ -21,10 +21,14 @@ class ParamsError(GuideError):
     """The fault is in `custom_params`."""
 
 
-def installed_processors() -> dict[str, type[LogitProcessor]]:
+def _built_in() -> dict[str, type[LogitProcessor]]:
     from splitserve.guidance.builtin_processors import BUILT_IN
 
-    classes = dict(BUILT_IN)
+    return dict(BUILT_IN)
+
+
+def installed_processors() -> dict[str, type[LogitProcessor]]:
+    classes = _built_in()
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         subject = f"the logit processor {entry.name!r} ({entry.value})"
         try:
@@ -49,7 +53,7 @@ class Processors:
         self._threads = ThreadPoolExecutor(NUM_THREADS, "processors")
 
     async def make(self, named: NamedProcessor, prompt_ids: Sequence[int]) -> LogitProcessor:
-        processor_class = self._find(named.name)
+        processor_class = _built_in()[named.name] if named.is_part_of_api else self._find(named.name)
         context = ProcessorContext(
             vocab_size=self._model.vocab_size,
             eos_token_ids=tuple(self._model.eos_token_ids),
@@ -70,12 +74,9 @@ class Processors:
     def _find(self, name: str) -> type[LogitProcessor]:
         if name in self._classes:
             return self._classes[name]
-        if name.lstrip().startswith("{"):
-            raise GuideError(
-                "a pickled class is never loaded. Install it on the server as an entry point of the group "
-                f"{ENTRY_POINT_GROUP}, pass --enable-custom-logit-processor, and send its name. "
-                "disallowed_tokens and thinking_budget are built in"
-            )
         if not self._classes:
             raise GuideError("the server was started without --enable-custom-logit-processor")
-        raise GuideError(f"{name!r:.100} is not installed; there are {', '.join(sorted(self._classes))}")
+        raise GuideError(
+            f"{name!r:.100} is neither built in nor an entry point of the group {ENTRY_POINT_GROUP}; "
+            f"there are {', '.join(sorted(self._classes))}"
+        )

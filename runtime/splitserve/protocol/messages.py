@@ -46,6 +46,7 @@ class Grammar(Value, frozen=True, kw_only=True):
 class NamedProcessor(Value, frozen=True, kw_only=True):
     name: str
     params: dict[str, Any] = {}
+    is_part_of_api: bool = False  # a built-in one that stands for a field of the API, and so needs no flag
 
 
 class Shaping(Value, frozen=True, kw_only=True):
