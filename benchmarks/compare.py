@@ -36,7 +36,6 @@ def run_engine(python: str, engine: str, model_path: Path, repeats: int) -> dict
         arguments = [engine, model_path, repeats, time.time(), output.name]
         subprocess.run([python, HERE / "run_engine.py", *map(str, arguments)], check=True, timeout=RUN_TIMEOUT_S)
         figures: dict[str, Any] = json.load(output)
-    print(engine, model_path.name, json.dumps(figures), file=sys.stderr, flush=True)
     return figures
 
 

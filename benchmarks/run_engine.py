@@ -39,7 +39,10 @@ def main(name: str, model_path: str, repeats: str, started_at: str, output: str)
         target.generate([[1] * 16], [1])
         figures = {"version": version, "first_token_s": time.time() - float(started_at)}
         figures["pool_tokens"] = engine.get_server_info()["max_total_num_tokens"]
-        figures |= {title: vars(measure(workload, target, int(repeats))) for title, workload in WORKLOADS.items()}
+        print(name, figures, file=sys.stderr, flush=True)
+        for title, workload in WORKLOADS.items():
+            figures[title] = vars(measure(workload, target, int(repeats)))
+            print(name, title, figures[title], file=sys.stderr, flush=True)
         Path(output).write_text(json.dumps(figures))
     finally:
         engine.shutdown()

@@ -80,7 +80,10 @@ def test_a_request_that_is_held_for_its_first_worker_can_be_aborted(tmp_path, ba
         wait_until(lambda: router.metric("splitserve:held_requests") == 7, "all are held")
         post(router, "/abort_request", rid="job")
         native, *others = (reply.result() for reply in replies)
-        assert [(each["meta_info"]["id"], ending_of(each)) for each in native] == [("job_0", "abort"), ("job_1", "abort")]
+        assert [(each["meta_info"]["id"], ending_of(each)) for each in native] == [
+            ("job_0", "abort"),
+            ("job_1", "abort"),
+        ]
         assert [reply["choices"][0]["finish_reason"] for reply in others] == ["abort"] * 2
         assert all('"abort"' in json.dumps(stream.result()[-1]) for stream in streams)
         assert router.metric("splitserve:held_requests") == 1
@@ -95,7 +98,9 @@ def test_clients_that_hang_up_at_any_stage_leave_nothing_behind(service):
             prompt = [index % 50, index // 50, *LONG_PROMPT[:598]]
             body = json.dumps(body_of(prompt, 2000, stream=index % 2 == 1)).encode()
             connection = connections.enter_context(socket.create_connection(("127.0.0.1", service.router.port)))
-            connection.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+            connection.sendall(
+                b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            )
         wait_until(lambda: 0 < service.prefill.workers()[0]["running"] < 60, "some decode, while others wait")
     for worker in (service.prefill, service.decode):
         service.wait_for_load(worker, 0)

@@ -22,7 +22,10 @@ class Session:
     def check(self, name, prompt, history, **params):
         """The tokens that a turn after this one starts with."""
         reply, whole_prompt = self.turn(name, prompt, **params), history + prompt
-        assert (reply["meta_info"]["prompt_tokens"], reply["output_ids"]) == (len(whole_prompt), expected(whole_prompt, 3))
+        assert (reply["meta_info"]["prompt_tokens"], reply["output_ids"]) == (
+            len(whole_prompt),
+            expected(whole_prompt, 3),
+        )
         return whole_prompt + reply["output_ids"]
 
     def refusal(self, name, prompt, **params):

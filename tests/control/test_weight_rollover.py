@@ -16,7 +16,9 @@ def _first_weights(service):
 
 
 def update(server, weights, status=200, **fields):
-    return post(server, "/update_weights_from_disk", status, model_path=str(weights), weight_version=f"v{weights}", **fields)
+    return post(
+        server, "/update_weights_from_disk", status, model_path=str(weights), weight_version=f"v{weights}", **fields
+    )
 
 
 def result_of(reply):
@@ -33,7 +35,9 @@ def begin_slow_stream(service, server, num_tokens):
 def test_every_server_knows_the_new_weights_when_the_update_returns(service):
     ask(service.router, PROMPT, 3)
     assert update(service.router, 1)["success"]
-    assert [server.http.get("/get_weight_version").json() for server in service.servers] == [{"weight_version": "v1"}] * 4
+    assert [server.http.get("/get_weight_version").json() for server in service.servers] == [
+        {"weight_version": "v1"}
+    ] * 4
     reply = ask(service.other_router, PROMPT, 3)
     assert result_of(reply) == (expected(PROMPT, 3, weights=1), "v1")
     assert reply["meta_info"]["cached_tokens_details"] == {"device": 0, "host": 0, "storage": 0, "peer": len(PROMPT)}

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from splitserve.api.body import MAX_BODY_BYTES
+from splitserve.api.body import MAX_BODY_BYTES, MAX_BODY_PARTS, count_parts
 from splitserve.api.openai_requests import ChatFields, CompletionFields
-from splitserve.frontend.native import GenerateFields, SamplingParams
+from splitserve.frontend.native import GenerateFields
+from splitserve.frontend.sampling import SamplingParams
+from splitserve.frontend.serving import ServingFields
 from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy
 
 GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
@@ -28,12 +30,10 @@ BAD_SAMPLING = [
     *[("stop_token_ids", value) for value in ([VOCAB_SIZE], [-7], 5, [10**30])],
     ("min_p", 2),
     ("ignore_eos", "perhaps"),
-    ("frequency_penalty", 0.5),
-    ("repetition_penalty", 1.1),
-    ("logit_bias", {"5": 1}),
-    ("min_tokens", 3),
-    ("regex", "a"),
-    ("json_schema", "{}"),
+    ("frequency_penalty", 2.5),
+    ("repetition_penalty", 0),
+    *[("logit_bias", {token_id: 1}) for token_id in (str(VOCAB_SIZE), "-7")],
+    ("stop_regex", "(ab["),
 ]
 
 MISTAKES = [
@@ -44,6 +44,10 @@ MISTAKES = [
     *[(COMPLETIONS, {"prompt": value}, "prompt") for value in (None, "", [], [VOCAB_SIZE], [-7], ["a", 1], [5] * 4096)],
     *[(COMPLETIONS, {"max_tokens": value}, "max_tokens") for value in (-1, 4096, 10**30)],
     *[(path, {name: 1}, name) for name in ("bootstrap_room", "data_parallel_rank", "cache_salt") for path in GOOD],
+    *[
+        (COMPLETIONS, {"stop_token_ids": [token_id], "min_tokens": 3, "max_tokens": 5}, "stop_token_ids")
+        for token_id in (VOCAB_SIZE, -7)
+    ],
     (GENERATE, {"text": "ba " * 2**21}, "text"),
     (GENERATE, {"text": ["a"] * 64, "sampling_params": {"n": 128}}, "sampling_params.n"),
     (GENERATE, {"sampling_params": {"max_tokens": 5}}, "sampling_params.max_tokens"),
@@ -55,11 +59,11 @@ MISTAKES = [
     (GENERATE, {"return_logprob": [False, True]}, "return_logprob"),
     (GENERATE, {"lora_path": "tone"}, "lora_path"),
     (GENERATE, {"image_data": "x"}, "image_data"),
-    (COMPLETIONS, {"logprobs": 0}, "logprobs"),
-    (COMPLETIONS, {"echo": True}, "echo"),
-    (CHAT, {"logprobs": True, "top_logprobs": 60000}, "logprobs"),
+    (GENERATE, {"require_reasoning": True}, "require_reasoning"),
+    (GENERATE, {"return_logprob": True, "top_logprobs_num": 60000}, "top_logprobs_num"),
+    (COMPLETIONS, {"logprobs": 60000}, "logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 60000}, "top_logprobs"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"max_completion_tokens": 4096}, "max_completion_tokens"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     (CHAT, {"messages": []}, "messages"),
@@ -95,6 +99,7 @@ def test_each_mistake_is_refused_by_name_while_a_stream_goes_on(server, tiny_mod
     ("path", "changes"),
     [
         (COMPLETIONS, {"prompt": [VOCAB_SIZE - 1], "stop_token_ids": [VOCAB_SIZE - 1]}),
+        (COMPLETIONS, {"logit_bias": {str(VOCAB_SIZE - 1): 100}, "logprobs": 128}),
         (COMPLETIONS, {"top_k": 2**40, "temperature": 1e6, "seed": 10**30}),
         (COMPLETIONS, {"best_of": 1, "logprobs": None, "presence_penalty": "0.0", "top_p": "0.5", "model": None}),
         (
@@ -119,22 +124,44 @@ def test_an_oversized_body_is_a_413_with_or_without_a_length(servers):
         assert servers["plain"].http.post(GENERATE, content=content).status_code == 413
 
 
+def test_a_body_of_countless_small_lists_is_a_413_but_brackets_in_text_are_only_text(servers):
+    assert post(servers["plain"], GENERATE, {"input_ids": [[5]] * MAX_BODY_PARTS}).status_code == 413
+    assert post(servers["plain"], GENERATE, {"label": '\\"[{' * MAX_BODY_PARTS}).status_code == 200
+
+
+def test_a_native_error_is_both_flat_and_nested(servers):
+    body = post(servers["plain"], GENERATE, {"text": 5}).json()
+    assert body.pop("error") == body
+    assert (body["object"], body["param"], body["code"]) == ("error", "text", 400)
+
+
 def test_the_sdk_reads_the_error(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="tiny", prompt="ba", top_p=7, stream=True)
     assert (refusal.value.param, refusal.value.type) == ("top_p", "BadRequestError")
 
 
+any_text = st.text(max_size=3) | st.text('\\"[{a', max_size=5)
 any_json = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-2, 3)
-    | st.sampled_from([2**63, -(2**70)])
-    | st.floats()
-    | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    st.none() | st.booleans() | st.integers(-2, 3) | st.sampled_from([2**63, -(2**70)]) | st.floats() | any_text,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(any_text, inner, max_size=2),
     max_leaves=4,
 )
+
+
+def parts_of(value):
+    match value:
+        case dict():
+            return 1 + len(value) + sum(map(parts_of, value.values()))
+        case list():
+            return 1 + sum(map(parts_of, value))
+    return int(isinstance(value, str))
+
+
+@settings(deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(any_json)
+def test_the_parts_of_a_body_are_counted_as_a_parser_would(value):
+    assert count_parts(json.dumps(value).encode()) == parts_of(value)
 
 
 @settings(deadline=None, max_examples=300, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
@@ -144,6 +171,7 @@ def test_no_value_in_any_field_is_a_server_error(servers, data):
         st.sampled_from(
             [
                 (GENERATE, GenerateFields),
+                (GENERATE, ServingFields),
                 (GENERATE, SamplingParams),
                 (COMPLETIONS, CompletionFields),
                 (CHAT, ChatFields),
@@ -152,6 +180,8 @@ def test_no_value_in_any_field_is_a_server_error(servers, data):
     )
     names = [name for name in struct.__struct_fields__ if (path, name) != (CHAT, "max_tokens")]  # null runs for long
     changes = {data.draw(st.sampled_from(names)): data.draw(any_json)}
+    if struct is GenerateFields:
+        changes = {"return_logprob": True} | changes
     if struct is SamplingParams:
         changes = {"sampling_params": {"max_new_tokens": 1} | changes}
     assert post(servers["plain"], path, changes).status_code in (200, 400)

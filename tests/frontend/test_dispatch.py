@@ -1,5 +1,6 @@
 """Records, full queues, pins and a worker's frontend options: a real router over scripted workers."""
 
+import copy
 import itertools
 import socket
 
@@ -120,9 +121,10 @@ def test_full_queues_are_tried_once_each_and_are_no_failures(service, ask):
             worker, attempt = take_attempt(*workers)
             assert worker not in tried
             tried.add(worker)
-            attempt.emit([9], "length") if has_room and len(tried) == len(workers) else attempt.emit(
-                [], "error", **FULL
-            )
+            if has_room and len(tried) == len(workers):
+                attempt.emit([9], "length")
+            else:
+                attempt.emit([], "error", **FULL)
         assert reply.result().status_code == (200 if has_room else 503)
     assert reply.result().headers["retry-after"] == "1"
     assert service.router.metric("splitserve:resumed_requests_total") == num_resumed
@@ -199,6 +201,19 @@ def test_an_engines_refusal_names_the_clients_field(service, ask):
     worker.next_message().emit([], "error", status_code=400, message="regex: unclosed group")
     error = reply.result().json()["error"]
     assert (error["param"], error["message"]) == ("sampling_params.regex", "sampling_params.regex: unclosed group")
+
+
+def test_a_grammar_waits_for_the_end_of_required_reasoning_whose_tokens_are_counted(service, ask, tmp_path):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(tmp_path)
+    end_id = tokenizer.convert_tokens_to_ids("</think>")
+    worker = service.add(model_path=tmp_path, options={"reasoning_parser": "qwen3"})
+    reply = ask({"require_reasoning": True}, regex="a")
+    attempt = worker.next_message()
+    attempt.emit([10, 11, end_id, 12], "length")
+    assert attempt.request.shaping.grammar.after_token_id == end_id
+    assert reply.result().json()["meta_info"]["reasoning_tokens"] == 3
 
 
 def test_incremental_events_hold_only_what_is_new(service, background, tiny_model):

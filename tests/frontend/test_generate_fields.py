@@ -148,6 +148,15 @@ def test_hidden_states_are_the_prompts_matrix_and_then_one_for_each_step(server,
     assert_logprobs(tiny_model, prompt, fields, reply)
 
 
+def test_no_tokens_with_chosen_ids_tells_what_would_follow_the_prompt(server, tiny_model):
+    prompt = fresh_ids(40)
+    reply = post(server, body_of(prompt, {"return_logprob": True, "token_ids_logprob": CHOSEN_IDS}, max_new_tokens=0))
+    (triples,) = reply["meta_info"]["output_token_ids_logprobs"]
+    expected = forward(tiny_model, prompt)[0][-1, CHOSEN_IDS].tolist()
+    assert [logprob for logprob, _, _ in triples] == pytest.approx(expected, abs=1e-3)
+    assert (reply["text"], reply["output_ids"], reply["meta_info"]["completion_tokens"]) == ("", [], 0)
+
+
 def test_embeddings_are_answered_like_their_tokens_and_never_from_anothers_cache(server, tiny_model):
     prompts = [fresh_ids(40), fresh_ids(40)]
     embeds = reference_model(tiny_model).get_input_embeddings().weight[torch.tensor(prompts)].tolist()
@@ -214,11 +223,17 @@ def test_forced_text_is_cut_alike_streamed_or_not_and_a_grammar_ends_despite_ign
 
 def test_split_characters_stream_whole_beside_their_logprobs_wherever_the_answer_is_cut(servers):
     text, server = "ø🦩🦩🦩鱻𠮷é", servers["router"]
+    chat = {"messages": [{"role": "user", "content": "ba"}], "regex": text, "logprobs": True, "max_tokens": 64}
+    choices = [chunk["choices"][0] for chunk in server.stream("/v1/chat/completions", chat)]
+    entries = [entry for choice in choices if choice.get("logprobs") for entry in choice["logprobs"]["content"]]
+    assert "".join(choice["delta"].get("content") or "" for choice in choices) == text
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == text
+
     fields = {"return_logprob": True, "return_text_in_logprobs": True}
     events = list(server.stream("/generate", body_of("ba", fields, regex=text, max_new_tokens=64)))
     assert all(text.startswith(event["text"]) for event in events)
     assert events[-1]["text"] == text
-    for length in range(1, len(events[-1]["output_ids"]), 3):
+    for length in range(1, len(events[-1]["output_ids"])):
         body = body_of("ba", fields, regex=text, max_new_tokens=length)
         for reply in (list(server.stream("/generate", body))[-1], post(server, body)):
             assert reply["text"] == tiny_tokenizer().decode(events[-1]["output_ids"][:length])
@@ -255,12 +270,32 @@ def test_logprobs_survive_preemption(server, tiny_model):
         assert_logprobs(tiny_model, prompt, ALL_LOGPROBS, reply)
 
 
-def test_a_request_that_fits_the_context_but_not_the_pool_is_refused_and_holds_up_nobody(server, background):
+def test_a_request_that_fits_the_context_but_not_the_pool_is_refused_and_holds_up_nobody(server, servers, background):
     too_long = background(server.http.post, "/generate", json=body_of(fresh_ids(240), max_new_tokens=64))
     assert len(post(server, body_of(fresh_ids(5)))["output_ids"]) == 5
     assert too_long.result().status_code == 400
     assert f"the KV pool holds {POOL_TOKENS}, so ask for at most 16" in too_long.result().text
     assert len(post(server, body_of(fresh_ids(240), max_new_tokens=16))["output_ids"]) == 16
+    for worker in (servers[name] for name in ("plain", "prefill", "decode")):
+        wait_until(lambda worker=worker: is_clean(worker), "nothing runs, waits or holds KV")
+
+
+def is_clean(worker):
+    gauges = ("num_running_reqs", "num_queue_reqs", "num_used_tokens")
+    assert worker.metric("sglang:max_total_num_tokens") == POOL_TOKENS
+    return not any(worker.metric(f"sglang:{name}") for name in gauges)
+
+
+def test_a_higher_priority_goes_first(servers, background):
+    """Whichever comes second finds the prompt in the cache."""
+    server, prompt = servers["plain"], fresh_ids(40)
+    post(server, {"mode": "in_place"}, "/pause_generation")
+    calls = []
+    for priority in (-1, 3):
+        calls.append(background(post, server, body_of(prompt, {"priority": priority})))
+        wait_until(lambda: server.metric("sglang:num_queue_reqs") == len(calls), "the request is queued")
+    post(server, {}, "/continue_generation")
+    assert [call.result()["meta_info"]["cached_tokens"] for call in calls] == [32, 0]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -337,9 +372,20 @@ def test_every_sample_is_handed_off_however_its_rooms_are_given(pair, tiny_model
 
 def test_decode_computes_the_prompts_records_that_no_router_merges(pair, tiny_model):
     prompt = fresh_ids(20)
-    _, decoded = pair(body_of(prompt, {"return_hidden_states": True}))
+    prefilled, decoded = pair(body_of(prompt, ALL_LOGPROBS | {"return_hidden_states": True}))
+    assert prefilled["meta_info"]["input_token_logprobs"] == []
+    assert_logprobs(tiny_model, prompt, ALL_LOGPROBS, decoded)
     matrix = torch.tensor(decoded["meta_info"]["hidden_states"][0])
     torch.testing.assert_close(matrix, forward(tiny_model, prompt)[1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("fields", [{"return_logprob": True, "logprob_start_len": 0}, ALL_LOGPROBS])
+def test_a_pair_answers_a_request_that_only_prefills(pair, tiny_model, fields):
+    prompt = fresh_ids(40)
+    prefilled, decoded = (reply["meta_info"] for reply in pair(body_of(prompt, fields, max_new_tokens=0)))
+    expected = forward(tiny_model, prompt)[0][range(39), prompt[1:]].tolist()
+    assert [logprob for logprob, _, _ in prefilled["input_token_logprobs"][1:]] == pytest.approx(expected, abs=1e-3)
+    assert (decoded["finish_reason"], decoded["input_token_logprobs"]) == ({"type": "length", "length": 0}, [])
 
 
 def test_both_workers_answer_when_their_handoff_fails(pair, tiny_model):

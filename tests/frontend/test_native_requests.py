@@ -148,6 +148,7 @@ def test_a_null_port_is_the_receivers_own_and_an_ipv6_host_loses_its_brackets():
         ({"items": [[6]] * 4097}, "items"),
         ({"query": [5] * 8000, "items": [[6]] * 4096}, "items"),
         ({"items": [[6], [VOCAB_SIZE]]}, "items[1]"),
+        ({"session_params": {"id": "s"}}, "session_params"),
         ({"label_token_ids": []}, "label_token_ids"),
         ({"label_token_ids": [VOCAB_SIZE]}, "label_token_ids"),
     ],

@@ -15,7 +15,6 @@ from engine_client import wait_until
 from grammar_cases import json_grammar, nested_choices
 from splitserve.guidance import compiler, grammars
 from splitserve.guidance.errors import GuideError
-from splitserve.guidance.sandbox import ENTRY_MODULE
 from splitserve.guidance.sandbox_wire import Setup
 from splitserve.options.groups import GuidanceOptions
 from splitserve.protocol.messages import Grammar
@@ -47,9 +46,7 @@ def running(setup):
         try:
             yield runner.run, instance, sandbox
         finally:
-            for process in set(psutil.Process().children()) - set(others):
-                assert ENTRY_MODULE in process.cmdline()
-                process.kill()
+            runner.run(instance._running_sandbox()).close()
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from grammar_cases import BACKENDS, JUDGED, json_grammar
+from splitserve.guidance import matching
 from splitserve.guidance.backends import create_backend
 from splitserve.guidance.errors import GuideError
 from splitserve.guidance.formats import read_format
@@ -248,11 +249,22 @@ def test_only_end_tokens_follow_a_match_or_an_end(backend):
         compiled(backend, Grammar(kind="regex", source="ab?")).start().accept(b"b")
 
 
+def test_an_answer_whose_masks_grow_ever_slower_is_ended(monkeypatch):
+    monkeypatch.setattr(matching, "MAX_MASK_CPU_S", 0.02)
+    ambiguous = Grammar(kind="ebnf", source="root ::= root root root | root root | [a-z]")
+    with pytest.raises(GuideError, match="less ambiguous"):
+        matches(compiled("xgrammar", ambiguous), "a" * 2000)
+
+
 def test_reasoning_is_free_but_cannot_end_the_answer(backend):
     grammar = compiled(backend, Grammar(kind="regex", source="a", after_token_id=THINK_END))
     assert matches(grammar, "any", OTHER_SPECIAL, THINK_END, "a")
     assert not matches(grammar, "a")
     assert not matches(grammar, THINK_END, THINK_END, "a")
+
+
+def test_any_object_may_have_members(backend):
+    assert matches(compiled(backend, json_grammar({"type": "object"})), '{"a": [1, {"b": null}], "c": "\\n"}')
 
 
 def test_whitespace_in_json_is_bounded(backend):

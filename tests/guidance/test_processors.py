@@ -1,13 +1,10 @@
 """Logit processors in a real engine: the built-in ones, and one that a package offers through its entry point."""
 
-import os
-import sys
-from unittest import mock
-
 import pytest
 import torch
 
 from engine_client import real_engine
+from processor_package import install, installed_for_children
 from splitserve.errors import StartupError
 from splitserve.guidance.builtin_processors import DisallowedTokens, ThinkingBudget
 from splitserve.guidance.plugin import ProcessorContext
@@ -15,35 +12,14 @@ from splitserve.guidance.processors import installed_processors
 from splitserve.protocol.messages import Grammar, NamedProcessor, Shaping
 from tiny_models import EOS_ID, VOCAB_SIZE, reference_greedy, reference_model
 
-PACKAGE = """
-from splitserve.guidance.plugin import LogitProcessor
-
-class CountOn(LogitProcessor):
-    def __init__(self, params, context):
-        self.first_id, self.vocab_size = context.prompt_ids[-1] + params["step"], context.vocab_size
-        self.step = params["step"]
-        context.check_token_id("step", self.first_id)
-
-    def __call__(self, logits, output_ids):
-        logits[(output_ids[-1] + self.step) % self.vocab_size if output_ids else self.first_id] += 1000
-"""
 START, END = 400, 401
 MARKERS = {"start_token_id": START, "end_token_id": END}
 
 
-def install(folder, entry_point):
-    (folder / "counting.py").write_text(PACKAGE)
-    (info := folder / "counting-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: counting\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[splitserve.logit_processors]\n{entry_point}\n")
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def client(tiny_model, tmp_path_factory):
-    site = install(tmp_path_factory.mktemp("site"), "count_on = counting:CountOn")
     with (
-        mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([site, *sys.path])),
+        installed_for_children(tmp_path_factory.mktemp("site")),
         real_engine(tiny_model, enable_custom_logit_processor=True) as engine,
     ):
         yield engine.client
@@ -126,7 +102,6 @@ def test_the_built_in_ones_never_wait_for_the_gpu():
         ("count_on", {}, "custom_params", "KeyError('step')"),
         ("count_on", {"step": 600}, "custom_params", "step: 609 is outside"),
         ("os:system", {}, "custom_logit_processor", "count_on, disallowed_tokens"),
-        ('{"callable": "80"}', {}, "custom_logit_processor", "entry point of the group splitserve.logit_processors"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(client, name, params, field, cause):

@@ -1,13 +1,15 @@
 """What the flags turn off, and the tokenizers that grammars read."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import tokenizers
 
-from engine_client import fake_engine
+from engine_client import fake_engine, real_engine
 from splitserve.errors import OptionError, StartupError
 from splitserve.guidance.preparer import check_backend
 from splitserve.guidance.vocabulary import read_vocabulary
@@ -31,6 +33,18 @@ def test_a_refusal_names_the_flag(options, shaping, flag):
         finish = engine.client.generate([3, 4], 5, shaping=shaping).finish
         assert (finish.status_code, flag in finish.message) == (400, True)
         engine.client.wait_until_clean()
+
+
+def test_an_engine_without_a_tokenizer_serves_all_but_grammars_and_starts_no_compiler(tiny_model, tmp_path):
+    shutil.copy(Path(tiny_model, "config.json"), tmp_path)
+    with real_engine(tmp_path, load_format="dummy", enable_custom_logit_processor=True) as engine:
+        (first_id,) = engine.client.generate([3, 4], 1).token_ids
+        banning = Shaping(processor=NamedProcessor(name="disallowed_tokens", params={"token_ids": [first_id]}))
+        (other_id,) = engine.client.generate([3, 4], 1, shaping=banning).token_ids
+        assert other_id != first_id
+        finish = engine.client.generate([3, 4], 5, shaping=REGEX).finish
+        assert (finish.status_code, "needs a tokenizer" in finish.message) == (400, True)
+        assert not psutil.Process(engine.process.pid).children()
 
 
 def test_settings_that_cannot_be_honoured_are_not_passed_over(caplog):
@@ -72,9 +86,10 @@ def test_a_sentencepiece_vocabulary_spells_spaces_and_bytes(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("missing", ["", "tokenizer.json"])
 def test_a_real_vocabulary_spells_what_its_tokenizer_decodes(real_model, tmp_path, missing):
-    for name in {"config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"} - {missing}:
-        (tmp_path / name).symlink_to(Path(real_model, name))
-    spellings = read_vocabulary({path.name: str(path) for path in tmp_path.iterdir()}, 49152, [2]).spellings
+    files = {"config.json": shutil.copy(Path(real_model, "config.json"), tmp_path)}  # as with --tokenizer-path
+    for name in {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"} - {missing}:
+        files[name] = f"{real_model}/{name}"
+    spellings = read_vocabulary(files, 49152, [2]).spellings
     tokenizer = tokenizers.Tokenizer.from_file(f"{real_model}/tokenizer.json")
     token_ids = [token_id for token_id, spelling in enumerate(spellings) if spelling]
     assert len(token_ids) >= 49150

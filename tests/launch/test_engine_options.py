@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import safetensors.torch
+import torch
 
 import splitserve
 from scripted_engine import ScriptedWorker
@@ -49,6 +50,7 @@ def test_an_engine_takes_overrides_a_longer_context_and_sglangs_options(tiny_mod
             max_total_tokens=256,
             attention_backend="fa3",
             tp_size=1,
+            weight_version="v7",
             dump_requests_folder=tmp_path / "dumps",
         )
     with engine:
@@ -58,7 +60,8 @@ def test_an_engine_takes_overrides_a_longer_context_and_sglangs_options(tiny_mod
         assert reply["output_ids"] != reference_greedy(tiny_model, prompt, 8)
         engine.generate("ba é", {"max_new_tokens": 1})
         info, model_info = engine.get_server_info(), engine.get_model_info()
-    assert (info["context_length"], model_info["tokenizer_path"], model_info["model_type"]) == (100, tiny_model, "llama")
+    assert (info["context_length"], info["weight_version"]) == (100, "v7")
+    assert (model_info["tokenizer_path"], model_info["model_type"]) == (tiny_model, "llama")
     (state,) = info["internal_states"]
     weights = safetensors.torch.load_file(Path(tiny_model) / "model.safetensors")
     assert state["memory_usage"]["weight"] * 2**30 == sum(tensor.nbytes for tensor in weights.values())
@@ -94,7 +97,7 @@ def test_overrides_keep_the_checkpoints_rope_base_and_are_part_of_its_identity(t
     scaled = fetch(rope_scaling={"type": "linear", "factor": 2.0}).config.transformers.rope_parameters
     assert (scaled["rope_type"], scaled["rope_theta"]) == ("linear", 777)
     assert fetch(rope_theta=5.0).config.transformers.rope_parameters["rope_theta"] == 5
-    assert fetch(rope_theta=5.0).load("cpu")[1] != fetch().load("cpu")[1]
+    assert fetch(rope_theta=5.0).load(torch.device("cpu"))[1] != fetch().load(torch.device("cpu"))[1]
     assert "no setting" not in caplog.text
     fetch(hiden_size=3)
     assert "the model has no setting 'hiden_size'" in caplog.text
@@ -131,7 +134,7 @@ def samplings(model, calls, **frontend_options):
         await node.close()
         return seen
 
-    with ScriptedWorker(model, **frontend_options) as engine:
+    with ScriptedWorker(model, options=frontend_options) as engine:
         return asyncio.run(run(engine))
 
 

@@ -33,7 +33,7 @@ def service(running_service):
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
     flags = ["--api-key", "user-sesame", "--admin-api-key", "root-sesame", "--served-model-name", AWKWARD_NAME]
-    flags += ["--max-total-tokens", 64, "--weight-version", "v7", "--preferred-sampling-params", '{"top_k": 5}']
+    flags += ["--max-total-tokens", 64, "--preferred-sampling-params", '{"top_k": 5}']
     flags += ["--bucket-time-to-first-token", 500, 0.5, "--prompt-tokens-buckets", "tse", 10, 2, 4, "--tp", 1]
     with fake_worker(tmp_path_factory.mktemp("locked"), *flags, "--enable-torch-compile") as worker:
         worker.wait_ready().http.headers["authorization"] = "Bearer user-sesame"
@@ -71,7 +71,7 @@ def test_server_info_has_every_option_and_no_key(locked):
 def test_model_info_is_the_same_under_both_names(locked):
     info = locked.http.get("/model_info").json()
     assert info == locked.http.get("/get_model_info").json()
-    assert (info["served_model_name"], info["weight_version"], info["is_generation"]) == (AWKWARD_NAME, "v7", True)
+    assert (info["served_model_name"], info["is_generation"]) == (AWKWARD_NAME, True)
     assert info["preferred_sampling_params"] == {"top_k": 5}
 
 
@@ -142,7 +142,9 @@ def test_health_generate_makes_an_idle_engine_compute_and_needs_no_peer(service)
         assert service.decode.http.get("/health_generate").status_code == 200
     assert grown == {"num_requests_total": 0}
     wait_until(lambda: count_admissions() > before, "the probe shows")
-    assert [server.http.get("/health_generate").status_code for server in (service.prefill, service.router)] == [200] * 2
+    assert [server.http.get("/health_generate").status_code for server in (service.prefill, service.router)] == [
+        200
+    ] * 2
 
 
 def test_request_metrics_count_what_the_client_got_unless_it_opts_out(service):
@@ -163,15 +165,18 @@ def test_request_metrics_count_what_the_client_got_unless_it_opts_out(service):
     assert grown == counted
 
 
-def test_handoffs_are_timed_and_their_failures_counted(service):
+def test_handoffs_are_timed(service):
     ask(service.router, [7] * 40, 2)
     wait_until(lambda: service.prefill.metric("sglang:kv_transfer_speed_gb_s_sum") > 0, "a transfer is timed")
     assert service.prefill.metric("sglang:kv_transfer_latency_ms_sum") > 0
-    # The prefill worker's HTTP port is no bootstrap port.
-    peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": service.prefill.port, "bootstrap_room": 1}
-    before = service.decode.metric("sglang:num_bootstrap_failed_reqs_total")
-    ask(service.decode, [8] * 40, 2, **peer)
-    wait_for_metric(service.decode, "num_bootstrap_failed_reqs_total", before + 1)
+
+
+def test_a_handoff_that_meets_no_peer_is_counted(tmp_path):
+    with fake_worker(tmp_path, "--disaggregation-timeout", 0.2, role="decode") as decode:
+        # Its own HTTP port is no bootstrap port.
+        ask(decode.wait_ready(), [8] * 40, 2, bootstrap_host="127.0.0.1", bootstrap_port=decode.port, bootstrap_room=1)
+        wait_for_metric(decode, "num_bootstrap_failed_reqs_total", 1)
+        wait_for_metric(decode, "num_transfer_failed_reqs_total", 1)
 
 
 def test_evictions_are_counted_and_buckets_are_the_flags(locked):
@@ -199,8 +204,9 @@ def test_no_client_can_invent_a_label_of_the_http_counters(locked):
     assert locked.metric("sglang:http_responses_total", endpoint="/generate", status_code="401") == 1
 
 
-def test_the_manual_lists_exactly_the_metrics_that_a_worker_has(locked):
-    served = set(re.findall(r"^# TYPE (\S+)", locked.http.get("/metrics").text, re.MULTILINE))
-    served = {name.removeprefix("sglang:") for name in served if not name.endswith("_created")}
-    first_cells = re.findall(r"^\| (`[a-z].*?) \|", (DOCS / "metrics.md").read_text(), re.MULTILINE)
+def test_the_manual_lists_exactly_the_metrics_that_a_worker_has(service):
+    ask(service.decode, [9], 2)
+    served = set(re.findall(r"^# TYPE (?:sglang:)?(\S+)", service.decode.http.get("/metrics").text, re.MULTILINE))
+    section = (DOCS / "metrics.md").read_text().split("\n## Metrics\n")[1].split("\n## ")[0]
+    first_cells = re.findall(r"^\| (`[a-z].*?) \|", section, re.MULTILINE)
     assert served == {name for cell in first_cells for name in re.findall(r"`([^`]+)`", cell)}

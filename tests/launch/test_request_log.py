@@ -81,7 +81,7 @@ def test_dumps_roll_over_spare_no_logs_and_can_be_replayed(worker, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     assert "private" not in worker.log
     (record,) = files[1]
-    replay = post(worker, "/generate", input_ids=record["input_ids"], sampling_params=record["sampling_params"])
+    replay = post(worker, "/generate", **record)
     assert (record["version"], record["output_ids"]) == (1, replay["output_ids"])
 
 

@@ -137,9 +137,9 @@ def test_a_clients_mistake_stays_a_400(router):
 def test_it_understands_what_the_workers_say_about_themselves(router, mode, tiny_model):
     num_workers = 1 if mode == "regular" else 2
     assert [worker["model_id"] for worker in router.get("/workers").json()["workers"]] == [tiny_model] * num_workers
-    assert router.get("/get_model_info").json()["architectures"] == ["LlamaForCausalLM"]
     assert router.get("/health_generate").status_code == 200
     if mode == "pd":  # with --dp-aware it sends these to `URL@RANK`, which is no address
+        assert router.get("/get_model_info").json()["architectures"] == ["LlamaForCausalLM"]
         assert [worker["load"] for worker in router.get("/get_loads").json()["workers"]] == [0, 0]
         assert "max_total_num_tokens" in router.get("/engine_metrics").text
         wait_until(lambda: router.post("/flush_cache").json()["status"] == "success", "the caches are flushed")

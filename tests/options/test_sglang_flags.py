@@ -79,7 +79,13 @@ def test_prefixes_are_sglangs_so_a_flag_of_our_own_takes_none_away():
 
 def test_a_command_line_carries_foreign_flags_as_they_were_given():
     values = {"enable_metrics": "true", "enable_lora": False, "numa_node": [0, 1], "attention_backend": "flashinfer"}
-    assert to_argv(ServeOptions, values) == ["--enable-metrics", "--numa-node", "0", "1", "--attention-backend=flashinfer"]
+    assert to_argv(ServeOptions, values) == [
+        "--enable-metrics",
+        "--numa-node",
+        "0",
+        "1",
+        "--attention-backend=flashinfer",
+    ]
     with pytest.raises(OptionError, match="may not begin with a dash"):
         to_argv(ServeOptions, {"numa_node": ["0", "--port=1"]})
 

@@ -54,5 +54,6 @@ async def _error_response(request: Request, error: RequestError) -> Response:
     if request.scope["path"].startswith(MESSAGES_PATH):
         return json_response(describe_anthropic_error(error), error.status_code, error.headers)
     description = describe_error(error)
-    is_openai = request.scope["path"].startswith("/v1/")
-    return json_response(description if is_openai else {"error": description}, error.status_code, error.headers)
+    if not request.scope["path"].startswith("/v1/"):
+        description = description | {"error": description}  # SGLang nests some errors and not others
+    return json_response(description, error.status_code, error.headers)

@@ -5,17 +5,23 @@ import math
 from typing import Any
 
 import msgspec
+import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from splitserve.frontend.errors import BadRequestError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_PARTS = 2**19  # lists, objects and strings; a body full of tiny lists would take seconds and gigabytes
 MAX_SEARCHED_BYTES = 2**20  # the search for a bad value is slow, and every stream waits for it
 MAX_ANSWERS = 4096  # prompts times samples
+
+_NOT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
 
 
 async def read_json_object(request: Request) -> dict[str, Any]:
     body = await _read_body(request)
+    if len(body) > MAX_BODY_PARTS and (num_parts := count_parts(body)) > MAX_BODY_PARTS:
+        raise RequestError(413, f"the body has {num_parts} lists, objects and strings, and may have {MAX_BODY_PARTS}")
     try:
         values = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -23,6 +29,14 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise BadRequestError(None, "the body must be a JSON object")
     return values
+
+
+def count_parts(body: bytes | bytearray) -> int:
+    """The lists, objects and strings of a JSON text, keys included, without making any of them."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    is_quote = np.frombuffer(unescaped.translate(None, _NOT_OPENERS), np.uint8) == ord('"')
+    is_in_string = np.logical_xor.accumulate(is_quote)
+    return len(is_quote) - int(np.count_nonzero(is_in_string))  # a string's closing quote is all that remains of it
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -25,9 +25,7 @@ class LoadsFields(msgspec.Struct):
     format: Literal["json", "prometheus"] = "json"
 
 
-def information_routes(
-    information: Information, probe: GenerationProbe, health: Callable[[], str | None]
-) -> APIRouter:
+def information_routes(information: Information, probe: GenerationProbe, health: Callable[[], str | None]) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/model_info")

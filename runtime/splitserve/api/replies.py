@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.frontend.answer import Answer
-from splitserve.frontend.call import Call, raise_if_failed
+from splitserve.frontend.call import MAX_INLINE_RECORD_BYTES, Call, raise_if_failed
 from splitserve.frontend.errors import RequestError
 from splitserve.frontend.query import Query
 from splitserve.frontend.service import Frontend
@@ -20,7 +20,6 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
-MAX_INLINE_RECORD_BYTES = 2**18  # a reply with more is written off the event loop
 DONE = b"data: [DONE]\n\n"
 
 
@@ -93,11 +92,7 @@ class CallResponse(Response):
             if self._queries[0].is_streaming:
                 await self._stream(call, cast(ReplyFormat, self._format), send)
                 return
-            await call.wait()
-            if sum(map(_count_record_bytes, call.answers)) > MAX_INLINE_RECORD_BYTES:
-                response = await asyncio.to_thread(self._whole, call)
-            else:
-                response = self._whole(call)
+            response = await call.reply(self._whole)
             await response(scope, receive, send)
 
     def _whole(self, call: Call) -> Response:
@@ -113,7 +108,7 @@ class CallResponse(Response):
             if answer.finish is not None and (error := answer.error):
                 ending = reply_format.failure_events(answer, error)
                 break
-            if answer.generation.record_bytes and _count_record_bytes(answer) > MAX_INLINE_RECORD_BYTES:
+            if answer.generation.record_bytes and answer.num_record_bytes > MAX_INLINE_RECORD_BYTES:
                 events = await asyncio.to_thread(reply_format.events, call, answer)
             else:
                 events = reply_format.events(call, answer)
@@ -122,10 +117,6 @@ class CallResponse(Response):
         else:
             ending = reply_format.closing_events(call)
         await send({"type": "http.response.body", "body": ending + self._last_event})
-
-
-def _count_record_bytes(answer: Answer) -> int:
-    return len(answer.generation.records) + len(answer.first_sample.prompt_records)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

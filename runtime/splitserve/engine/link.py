@@ -90,7 +90,9 @@ class Link:
             with self._lock:
                 frontend = self._frontends.get(identity)
                 # Nothing may follow a lost output, or the frontend would see a gap.
-                if frontend and (frontend.undelivered or frontend.lacks_info or not self.send(identity, Outputs(outputs))):
+                if frontend and (
+                    frontend.undelivered or frontend.lacks_info or not self.send(identity, Outputs(outputs))
+                ):
                     self._give_up(identity, frontend, outputs)
 
     def _give_up(self, identity: bytes, frontend: Frontend, outputs: list[Output]) -> None:

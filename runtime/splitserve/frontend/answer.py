@@ -90,6 +90,10 @@ class Answer:
         return self._records_between(self.num_old_tokens, self.num_tokens)
 
     @property
+    def num_record_bytes(self) -> int:
+        return len(self.generation.records) + len(self.first_sample.prompt_records)
+
+    @property
     def num_prompt_tokens(self) -> int:
         return len(self.generation.request.prompt_ids)
 

@@ -6,6 +6,7 @@ import functools
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from splitserve.frontend.answer import Answer, LookAhead
 from splitserve.frontend.arrivals import is_meant
@@ -22,7 +23,10 @@ from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity
 
 UNSTREAMED_REPORT_INTERVAL = 64  # also the most tokens that a lost engine takes with it
+MAX_INLINE_RECORD_BYTES = 2**18  # a reply with more is written off the event loop
 ABORTED = Finish(reason="abort", message="Aborted.")
+
+Reply = TypeVar("Reply")
 
 
 class Call:
@@ -77,7 +81,7 @@ class Call:
     def start_aborted(self, query: Query) -> None:
         """Answer a prompt that was aborted before it had been tokenized."""
         request = GenerationRequest(prompt_ids=[], sampling=Sampling(), max_new_tokens=0)
-        generation = Generation("", request, self.model.info, 1, lambda: None, Affinity(), None, 0, None, finish=ABORTED)
+        generation = Generation(rid="", request=request, model=self.model.info, finish=ABORTED)
         query = dataclasses.replace(query, inspection=None)
         for index, rid in enumerate(query.answer_ids, len(self.answers)):
             self.answers.append(Answer(index, rid, query, self.model, generation, generation, self._arrived_at))
@@ -102,10 +106,13 @@ class Call:
                 self._metrics.count_request(answer, is_aborted=True)
                 self._log.on_end(answer)
 
-    async def wait(self) -> None:
-        """Read every answer to its end. The first failure is raised."""
+    async def reply(self, write: Callable[["Call"], Reply]) -> Reply:
+        """What `write` makes of the answers once all have ended. The first failure is raised."""
         async for answer in self:
             raise_if_failed(answer)
+        if sum(answer.num_record_bytes for answer in self.answers) > MAX_INLINE_RECORD_BYTES:
+            return await asyncio.to_thread(write, self)
+        return write(self)
 
     def __aiter__(self) -> "Call":
         return self

@@ -55,11 +55,24 @@ class Tallies(Collector):
         yield family
 
 
+class _Registry(CollectorRegistry):
+    """Shows what SGLang's does: no creation times, and no metric before its first sample.
+
+    sglang-router takes an empty metric for one without labels, and then refuses to merge its workers' metrics.
+    """
+
+    def collect(self) -> Iterator[Metric]:
+        for family in super().collect():
+            family.samples = [sample for sample in family.samples if sample.name != f"{family.name}_created"]
+            if family.samples:
+                yield family
+
+
 class Metrics:
     """What this frontend's own clients have seen."""
 
     def __init__(self, options: MetricsOptions) -> None:
-        self.registry = CollectorRegistry()
+        self.registry = _Registry()
         self.requests = self._counter("num_requests", "Ended requests.", LABELS_BY_MODE)
         self.aborted = self._counter("num_aborted_requests", "Those that were cut short.", LABELS)
         self.structured = self._counter("num_so_requests", "Those that had a grammar.", LABELS)

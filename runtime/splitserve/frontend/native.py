@@ -1,5 +1,7 @@
 """SGLang's own request format, which `/generate` and the offline engine share."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -7,9 +9,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.embeds import Embeds, split_embeds
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.fields import Unsupported, per_prompt, read_fields
+from splitserve.frontend.fields import per_prompt, read_fields
 from splitserve.frontend.native_replies import Extras, NativeReplies
 from splitserve.frontend.query import (
     UNSUPPORTED_EVERYWHERE,
@@ -25,8 +28,6 @@ from splitserve.frontend.serving import Serving, read_serving
 from splitserve.protocol.messages import Inspection
 
 DEFAULT_MAX_NEW_TOKENS = 128
-
-UNSUPPORTED: Unsupported = {**UNSUPPORTED_EVERYWHERE, "require_reasoning": (False,)}
 
 Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
@@ -46,6 +47,7 @@ class GenerateFields(msgspec.Struct, kw_only=True):
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | list[bool | None] = False
     return_prompt_token_ids: bool = False
+    require_reasoning: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class GivenParams:
 
 
 def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> GenerateRequest:
-    fields = read_fields(values, GenerateFields, UNSUPPORTED)
+    fields = read_fields(values, GenerateFields, UNSUPPORTED_EVERYWHERE)
     if fields.background and fields.stream:
         raise BadRequestError("background", "a stream ends when its client leaves; leave out one of the two")
     prompt_field, prompts, is_batch = _prompts(fields)
@@ -121,7 +123,8 @@ def _extras(fields: GenerateFields, num_prompts: int) -> list[Extras]:
     kinds = {isinstance(item, int) for item in fields.token_ids_logprob}
     if len(kinds) > 1:
         raise BadRequestError("token_ids_logprob", "must be a list of ids, or a list with one such list per prompt")
-    all_chosen_ids: list[Any] = spread("token_ids_logprob") if False in kinds else [fields.token_ids_logprob] * num_prompts
+    is_shared = False not in kinds
+    all_chosen_ids: list[Any] = [fields.token_ids_logprob] * num_prompts if is_shared else spread("token_ids_logprob")
     return [
         Extras(
             logprobs=bool(logprobs),
@@ -173,8 +176,22 @@ def _query(
         serving=serving,
         inspection=_inspection(extras),
         router_merges_prompt_records=not extras.hidden_states,
-        refine=extras.check if extras.logprobs else None,
+        refine=functools.partial(_refine, extras, fields.require_reasoning),
     )
+
+
+def _refine(extras: Extras, is_reasoning: bool, query: Query, model: ServedModel, prompt_ids: list[int]) -> Query:
+    if extras.token_texts:
+        model.require_tokenizer("return_text_in_logprobs")
+    if (extras.prompt_start or 0) > len(prompt_ids):
+        raise BadRequestError(
+            "logprob_start_len", f"{extras.prompt_start} lies beyond the prompt's {len(prompt_ids)} tokens"
+        )
+    if not is_reasoning:
+        return query
+    if (end_id := model.require_chat("require_reasoning").reasoning_end_id) is None:
+        raise BadRequestError("require_reasoning", "no token is known to end this model's reasoning; leave it out")
+    return dataclasses.replace(query, reasoning_end_id=end_id)
 
 
 def _inspection(extras: Extras) -> Inspection | None:

@@ -9,9 +9,6 @@ import msgspec
 
 from splitserve.frontend.answer import Answer, Records
 from splitserve.frontend.call import Call
-from splitserve.frontend.catalog import ServedModel
-from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.query import Query
 from splitserve.protocol.messages import Finish
 
 Json = dict[str, Any]
@@ -29,15 +26,6 @@ class Extras:
     token_texts: bool
     hidden_states: bool
     prompt_ids: bool
-
-    def check(self, query: Query, model: ServedModel, prompt_ids: list[int]) -> Query:
-        if self.token_texts:
-            model.require_tokenizer("return_text_in_logprobs")
-        if (self.prompt_start or 0) > len(prompt_ids):
-            raise BadRequestError(
-                "logprob_start_len", f"{self.prompt_start} lies beyond the prompt's {len(prompt_ids)} tokens"
-            )
-        return query
 
 
 class NativeReplies:

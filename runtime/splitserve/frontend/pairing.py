@@ -44,23 +44,29 @@ class Site:
         if bootstrap is None:
             return [(request, None) for request in job.samples]
         if bootstrap.host == NO_TRANSFER_HOST and self.role != "router":
-            return self._alone(job, max_prefill_tokens=1)
+            return self._without_peer(job)
         handoff = self._handoff_of(bootstrap)
         has_prompt_records = first.inspection is not None and first.inspection.prompt_position is not None
         if has_prompt_records and not job.query.router_merges_prompt_records:
-            return self._alone(job, max_prefill_tokens=0)  # the client sees only decode's reply, so it computes them
-        if first.inspection and handoff.side == "receive":
-            first = replace(first, inspection=replace(first.inspection, prompt_position=None))
+            return self._left_to_decode(job)
+        if handoff.side == "receive":
+            first = _without_prompt_records(first)
         return [
             (request, replace(handoff, room=(handoff.room + index * SAMPLE_ROOM_STRIDE) % 2**63))
             for index, request in enumerate([first, *job.samples[1:]])
         ]
 
-    def _alone(self, job: Job, max_prefill_tokens: int) -> list[Order]:
-        max_new_tokens = job.samples[0].max_new_tokens
-        if self.role == "prefill":
-            max_new_tokens = min(max_new_tokens, max_prefill_tokens)
-        return [(replace(request, max_new_tokens=max_new_tokens), None) for request in job.samples]
+    def _without_peer(self, job: Job) -> list[Order]:
+        """A prefill worker stops at its first token, as it would before a handoff."""
+        if self.role != "prefill":
+            return [(request, None) for request in job.samples]
+        return [(replace(request, max_new_tokens=min(request.max_new_tokens, 1)), None) for request in job.samples]
+
+    def _left_to_decode(self, job: Job) -> list[Order]:
+        """Only decode's reply reaches the client, so it computes the prompt. A router must find nothing to add."""
+        if self.role != "prefill":
+            return [(request, None) for request in job.samples]
+        return [(replace(_without_prompt_records(request), max_new_tokens=0), None) for request in job.samples]
 
     def _handoff_of(self, bootstrap: Bootstrap) -> Handoff:
         given = next(f"bootstrap_{name}" for name in ("room", "host", "port") if getattr(bootstrap, name) is not None)
@@ -85,3 +91,7 @@ class Site:
         if pin.rank not in by_name:
             raise BadRequestError(pin.field, f"no ready engine has rank {pin.rank}; there are {list(by_name)}")
         return by_name[pin.rank]
+
+
+def _without_prompt_records(request: GenerationRequest) -> GenerationRequest:
+    return replace(request, inspection=request.inspection and replace(request.inspection, prompt_position=None))

@@ -38,16 +38,18 @@ def end_record(answer: Answer, level: int) -> Record:
 
 
 def dump_record(answer: Answer, *, is_open: bool = False) -> Record:
-    """Its `input_ids` and `sampling_params` are a body for `/generate`."""
+    """It is a body for `/generate` too."""
     has_ids = not isinstance(answer.query.prompt, Embeds)
     return {
         "version": DUMP_VERSION,
         "model": answer.model.name,
+        "weight_version": answer.model.info.weight_version,
         "arrived_at": time.time() - (time.monotonic() - answer.arrived_at),
         **_outcome(answer, None if is_open else "abort"),
         **_prompt(answer),
         "input_ids": answer.prompt_ids if has_ids else None,
         "sampling_params": _sampling_params(answer),
+        "custom_logit_processor": answer.query.serving.processor,
         "sample_index": answer.generation.request.sampling.sample_index,
         "output_text": answer.text if answer.has_text else None,
         "output_ids": list(answer.generation.output_ids) if is_open else answer.output_ids,

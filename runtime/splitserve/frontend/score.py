@@ -11,13 +11,21 @@ from msgspec import Meta
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call
 from splitserve.frontend.errors import BadRequestError, UnavailableError
-from splitserve.frontend.fields import read_fields
+from splitserve.frontend.fields import Unsupported, read_fields
 from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, FieldNames, Query, Rid, check_batch_size, new_rid
 from splitserve.frontend.sampling import SamplingFields, TokenId
 from splitserve.frontend.serving import read_serving
 from splitserve.protocol.messages import Inspection
 
 MAX_REPEATED_QUERY = 2**24  # characters or ids: each item is joined with its own copy
+
+UNSUPPORTED: Unsupported = {
+    **UNSUPPORTED_EVERYWHERE,
+    "bootstrap_host": (),
+    "bootstrap_room": (),
+    "session_params": (),
+    "custom_logit_processor": (),
+}
 
 
 class ScoreFields(msgspec.Struct, kw_only=True):
@@ -48,7 +56,7 @@ class ScoreRequest:
 
 
 def read_score_request(values: Mapping[str, Any], max_items: int | None = None) -> ScoreRequest:
-    fields = read_fields(values, ScoreFields, {**UNSUPPORTED_EVERYWHERE, "bootstrap_room": ()})
+    fields = read_fields(values, ScoreFields, UNSUPPORTED)
     items: list[Any] = [fields.items] if isinstance(fields.items, str) else fields.items
     query: Any = fields.query or type(items[0])()
     check_batch_size("items", len(items), max_items)

@@ -107,7 +107,9 @@ class Frontend:
             await self._wait_for_worker()
         links = [link for link in self.pool.ready_links if link.info.role != "prefill"] or self.pool.ready_links
         if like is not None:
-            links = [link for link in links if link.info.model.model_fingerprint == like.info.model.model_fingerprint] or links
+            links = [
+                link for link in links if link.info.model.model_fingerprint == like.info.model.model_fingerprint
+            ] or links
         if pin is not None:
             links = [link for link in links if link.info.dp_rank == pin.rank] or links
         model = self.catalog.model_of(random.choice(links))

@@ -6,6 +6,8 @@ import msgspec
 
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.query import Query
+from splitserve.guidance.errors import GuideError
+from splitserve.guidance.formats import check_form
 from splitserve.protocol.messages import Grammar, NamedProcessor, Shaping
 
 MAX_GRAMMAR_BYTES = 2**20
@@ -68,6 +70,10 @@ def grammar_of(query: Query) -> Grammar | None:
         raise BadRequestError(field, f"cannot be written as JSON: {error}") from None
     if num_bytes > MAX_GRAMMAR_BYTES:
         raise BadRequestError(field, f"has {num_bytes} bytes, and a grammar may have {MAX_GRAMMAR_BYTES}")
+    try:
+        check_form(grammar)
+    except GuideError as error:
+        raise BadRequestError(field, str(error)) from None
     if grammar.after_token_id is None:
         return msgspec.structs.replace(grammar, after_token_id=query.reasoning_end_id)
     return grammar

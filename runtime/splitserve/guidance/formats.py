@@ -1,5 +1,6 @@
 """Reads every kind of grammar into one tree of formats, and checks what does not depend on the backend."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,12 @@ from splitserve.protocol.structures import (
 )
 
 MAX_DEPTH = 100  # of objects and arrays within each other
+
+
+@functools.lru_cache(maxsize=8)  # the prompts of a batch mostly share one
+def check_form(grammar: Grammar) -> None:
+    """Raises for the faults that take no compiler to find, so that a frontend can refuse those at once."""
+    read_format(grammar)
 
 
 def read_format(grammar: Grammar) -> Format:
@@ -68,20 +75,21 @@ def _decode(source: str, expected: Any) -> Any:
     too_deep = GuideError(f"objects and arrays are nested more than {MAX_DEPTH} deep; use $ref for what repeats")
     try:
         value = msgspec.json.decode(source)
-        level = [value]
-        for _ in range(MAX_DEPTH):
-            level = [member for parent in level for member in _members(parent)]
-        if any(isinstance(member, dict | list) for member in level):
+        if _depth_of(value) > MAX_DEPTH:
             raise too_deep
         return msgspec.convert(value, expected)
     except RecursionError:
         raise too_deep from None
     except msgspec.DecodeError as error:
-        raise GuideError(str(error)) from None
+        raise GuideError(f"{error!s:.500}") from None
 
 
-def _members(value: object) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+def _depth_of(value: object) -> int:
+    depth, level = 0, [value]
+    while parents := [each for each in level if isinstance(each, dict | list)]:
+        level = [member for parent in parents for member in (parent.values() if isinstance(parent, dict) else parent)]
+        depth += 1
+    return depth
 
 
 def _format_of(tag: StructuralTag) -> Format:

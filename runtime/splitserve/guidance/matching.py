@@ -1,5 +1,6 @@
 """What an answer's way through a grammar has in common on every backend: its end, its reasoning, special tokens."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from splitserve.guidance.errors import GuideError
 from splitserve.guidance.formats import markers_in
 from splitserve.guidance.vocabulary import Vocabulary
 from splitserve.protocol.structures import Format
+
+# Every request waits for each mask. With an ambiguous grammar, xgrammar needs longer for each token than for the last.
+MAX_MASK_CPU_S = 0.5
 
 
 class TokenMasks:
@@ -71,7 +75,12 @@ class AnswerMatcher:
         elif self._has_ended:
             mask &= self._grammar.masks.ends
         else:
+            start_s = time.thread_time()
             self._parser.fill_mask(mask)
+            if time.thread_time() - start_s > MAX_MASK_CPU_S:
+                raise GuideError(
+                    f"one token's mask took more than {MAX_MASK_CPU_S:g} s; make the grammar less ambiguous"
+                )
             mask &= self._grammar.usable
             if not mask.any():
                 raise GuideError("no token can continue a match")

@@ -17,7 +17,7 @@ from splitserve.guidance.grammars import Grammars
 from splitserve.guidance.matching import LoadedGrammar
 from splitserve.guidance.processors import ParamsError, Processors, installed_processors
 from splitserve.guidance.sandbox_wire import Setup
-from splitserve.guidance.vocabulary import read_added_tokens
+from splitserve.guidance.vocabulary import VOCABULARY_FILES, read_added_tokens
 from splitserve.options.groups import GuidanceOptions
 from splitserve.protocol.messages import Grammar, GrammarStatus, ModelInfo, Shaping
 from splitserve.protocol.structures import JsonSchema
@@ -102,8 +102,8 @@ class Preparer:
         setup = self._setup
         if setup.options.grammar_backend == "none":
             raise GuideError("the server was started with --grammar-backend none")
-        if not setup.tokenizer_files:
-            raise GuideError("a grammar needs the tokenizer, and the server was started with --skip-tokenizer-init")
+        if VOCABULARY_FILES.isdisjoint(setup.tokenizer_files):
+            raise GuideError("a grammar needs a tokenizer, and the model has none or runs with --skip-tokenizer-init")
         if not 0 <= (grammar.after_token_id or 0) < setup.vocab_size or grammar.after_token_id in setup.end_ids:
             raise GuideError(f"it cannot begin after the token {grammar.after_token_id}")
         return await self._grammars.get(grammar)

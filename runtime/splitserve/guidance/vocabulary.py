@@ -1,12 +1,15 @@
 """What each token spells. Both backends get the same table, so they agree on what an answer says."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from splitserve.guidance.errors import GuideError
+
+VOCABULARY_FILES = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json"})
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -63,6 +66,8 @@ def _convert(files: Mapping[str, str]) -> str:
     """The tokenizer.json of a model that comes with older files only."""
     from transformers import AutoTokenizer
 
-    folder = Path(next(iter(files.values()))).parent
-    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as folder:  # with --tokenizer-path, the files are in two folders
+        for name, path in files.items():
+            Path(folder, name).symlink_to(path)
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     return str(tokenizer.backend_tokenizer.to_str())

@@ -8,7 +8,8 @@ from typing import Any, Self
 from splitserve.engine.process import EngineProcess
 from splitserve.frontend.call import raise_if_failed
 from splitserve.frontend.information import Information
-from splitserve.frontend.native import UNSUPPORTED, GenerateFields, GenerateRequest, read_request
+from splitserve.frontend.native import GenerateFields, GenerateRequest, read_request
+from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE
 from splitserve.frontend.score import ScoreRequest, read_score_request
 from splitserve.frontend.serving import ServingFields
 from splitserve.launch.background import BackgroundLoop
@@ -19,10 +20,8 @@ from splitserve.launch.offline_options import read_engine_options
 Reply = dict[str, Any]
 SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
 
-GENERATE_KEYWORDS = {*GenerateFields.__struct_fields__, *ServingFields.__struct_fields__, *UNSUPPORTED} - {
-    "text",
-    "background",
-}
+HTTP_FIELDS = {*GenerateFields.__struct_fields__, *ServingFields.__struct_fields__, *UNSUPPORTED_EVERYWHERE}
+GENERATE_KEYWORDS = HTTP_FIELDS - {"text", "background"}
 
 
 class Engine(ControlMethods):
@@ -125,13 +124,11 @@ class Engine(ControlMethods):
 
     async def _whole(self, request: GenerateRequest) -> Reply | list[Reply]:
         async with self._frontend.call(request.queries, limits_totals=False) as call:
-            await call.wait()
-            return request.replies.whole(call)
+            return await call.reply(request.replies.whole)
 
     async def _scores(self, request: ScoreRequest) -> list[list[float]]:
         async with self._frontend.call(request.queries, limits_totals=False) as call:
-            await call.wait()
-            return request.scores(call)
+            return await call.reply(request.scores)
 
     async def _events(self, request: GenerateRequest) -> AsyncGenerator[Reply, None]:
         async with self._frontend.call(request.queries, limits_totals=False) as call:

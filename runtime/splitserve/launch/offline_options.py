@@ -14,9 +14,7 @@ SERVER_ONLY_GROUPS = ("http", "health", "cluster", "handoff", "metrics")
 
 def read_engine_options(server_args: object, keywords: Mapping[str, Any]) -> ServeOptions:
     """Keywords win over `server_args`."""
-    given = {
-        canonical_name(ServeOptions, name): value for name, value in [*_items_of(server_args), *keywords.items()]
-    }
+    given = {canonical_name(ServeOptions, name): value for name, value in [*_items_of(server_args), *keywords.items()]}
     given = {name: value for name, value in given.items() if value is not None}
     for group, field in declared_options(ServeOptions):
         if group.name in SERVER_ONLY_GROUPS and field.name in given:

@@ -107,7 +107,8 @@ class SchedulerOptions:
 @dataclass(frozen=True)
 class GuidanceOptions:
     grammar_backend: Literal["llguidance", "xgrammar", "outlines", "none"] = option(
-        "llguidance", "What enforces grammars. `xgrammar` is an extra, `outlines` gives the default, `none` refuses them."
+        "llguidance",
+        "What enforces grammars. `xgrammar` is an extra, `outlines` gives the default, `none` refuses them.",
     )
     grammar_compile_timeout: Seconds = option(30.0, "Seconds that a grammar gets to compile, its wait included.")
     constrained_json_whitespace_pattern: str | None = option(

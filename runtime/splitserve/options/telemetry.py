@@ -29,7 +29,8 @@ class MetricsOptions:
     bucket_inter_token_latency: tuple[float, ...] | None = option(None, "The same, for the time per token.")
     bucket_e2e_request_latency: tuple[float, ...] | None = option(None, "The same, for a whole request.")
     prompt_tokens_buckets: tuple[str, ...] | None = option(
-        None, "Bounds for prompt lengths: `default`, `custom BOUND ...`, or `tse MIDDLE BASE COUNT` for powers around it."
+        None,
+        "Bounds for prompt lengths: `default`, `custom BOUND ...`, or `tse MIDDLE BASE COUNT` for powers around it.",
     )
     generation_tokens_buckets: tuple[str, ...] | None = option(None, "The same, for the lengths of answers.")
 

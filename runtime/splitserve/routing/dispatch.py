@@ -114,7 +114,9 @@ class Dispatcher:
             handoff = Handoff(side="receive", room=room, host=host, port=port)
             route.prefiller.submit(
                 submit(request=request, handoff=Handoff(side="send", room=room)),
-                self._receiver(generation, route.prefiller, functools.partial(self._on_prefill_output, generation, route.answerer)),
+                self._receiver(
+                    generation, route.prefiller, functools.partial(self._on_prefill_output, generation, route.answerer)
+                ),
             )
             if request.inspection:
                 request = replace(request, inspection=replace(request.inspection, prompt_position=None))

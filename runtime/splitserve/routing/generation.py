@@ -5,12 +5,20 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from splitserve.protocol.messages import CachedTokens, Finish, GenerationRequest, Handoff, ModelInfo, Output, PromptRecords
+from splitserve.protocol.messages import (
+    CachedTokens,
+    Finish,
+    GenerationRequest,
+    Handoff,
+    ModelInfo,
+    Output,
+    PromptRecords,
+)
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity, Route
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Generation:
     """A request's inputs and, apart from them, its output so far: all that it takes to resume it anywhere.
 
@@ -20,12 +28,12 @@ class Generation:
     rid: str  # unique within this frontend, whatever the client calls its request
     request: GenerationRequest
     model: ModelInfo  # what it was made for, and from its first result on, what computed that
-    report_interval: int
-    on_progress: Callable[[], None]
-    affinity: Affinity
-    handoff: Handoff | None  # that another router has arranged with this worker; only the first attempt keeps to it
-    record_bytes: int  # of one position; 0 with no inspection
-    prompt_position: int | None  # of the first record that is still to come
+    report_interval: int = 1
+    on_progress: Callable[[], None] = lambda: None
+    affinity: Affinity = field(default_factory=Affinity)
+    handoff: Handoff | None = None  # that another router has arranged; only the first attempt keeps to it
+    record_bytes: int = 0  # of one position; 0 with no inspection
+    prompt_position: int | None = None  # of the first record that is still to come
     output_ids: list[int] = field(default_factory=list)  # empty until the prompt's records are whole
     records: bytearray = field(default_factory=bytearray)
     prompt_records: bytearray = field(default_factory=bytearray)

@@ -164,7 +164,9 @@ class Scheduler:
         """Raises `PoolCorruptedError` if an idle scheduler has lost track of a row or a page."""
         self._seats.check_idle()
 
-    def _refuse(self, frontend: bytes, submit: Submit, status_code: int, message: str, *, is_busy: bool = False) -> None:
+    def _refuse(
+        self, frontend: bytes, submit: Submit, status_code: int, message: str, *, is_busy: bool = False
+    ) -> None:
         finish = Finish(reason="error", status_code=status_code, message=message, is_busy=is_busy)
         self._outputs[frontend].append(Output(submit.rid, submit.attempt, len(submit.request.output_ids), [], finish))
 

@@ -28,7 +28,9 @@ class Room:
 
 
 class BootstrapServer:
-    def __init__(self, listener: socket.socket, secret: ClusterSecret, timeout_s: float, budget: ConnectionBudget) -> None:
+    def __init__(
+        self, listener: socket.socket, secret: ClusterSecret, timeout_s: float, budget: ConnectionBudget
+    ) -> None:
         listener.setblocking(False)
         self._listener = listener
         self._secret = secret

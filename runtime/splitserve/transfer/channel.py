@@ -17,7 +17,9 @@ Expected = TypeVar("Expected", bound=Frame)
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, timeout_s: float, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, connection: socket.socket, timeout_s: float, on_close: Callable[[], None] = lambda: None
+    ) -> None:
         connection.setblocking(False)
         with contextlib.suppress(OSError):  # it is reset already, which its first use reports
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
