@@ -122,7 +122,7 @@ def test_a_pause_holds_old_and_new_requests_and_changes_no_answer(service, backg
     service.wait_for_load(service.decode, 3)
     assert {server.http.get("/health").status_code for server in service.servers} == {200}
     post(service.router, "/flush_cache", 200 if mode == "retract" else 400)
-    assert not (new.done() or in_transfer.done())
+    assert (new.done(), in_transfer.done()) == (False, False)
     post(service.router, "/continue_generation")
     reply = last(decoding)
     assert (reply["output_ids"], reply["meta_info"]["num_retractions"]) == (expected(PROMPT, 300), mode == "retract")

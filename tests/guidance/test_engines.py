@@ -23,10 +23,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engines(model):
-    """Each backend's engine. Handoffs and resumptions go from one backend to the other."""
-    options = {"max_total_tokens": 1024, "page_size": 4, "disaggregation_mode": "prefill"}
+    """Each backend's engine. Handoffs go from the first to the second."""
+    options = {"max_total_tokens": 1024, "page_size": 4}
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(real_engine(model, grammar_backend=name, **options)) for name in BACKENDS}
+        yield {
+            name: stack.enter_context(real_engine(model, grammar_backend=name, disaggregation_mode=role, **options))
+            for name, role in zip(BACKENDS, ("prefill", "decode"), strict=True)
+        }
 
 
 @pytest.fixture(params=BACKENDS)
@@ -71,8 +74,7 @@ def test_answers_match_in_a_crowd_that_is_preempted(engine, model):
 
 
 @pytest.mark.parametrize(("grammar", "judge"), JUDGED, ids=[grammar.kind for grammar, _ in JUDGED])
-def test_an_answer_goes_on_after_a_resumption_and_a_handoff(engine, engines, grammar, judge):
-    (other,) = (each for each in engines.values() if each is not engine)
+def test_an_answer_goes_on_after_a_resumption(engine, grammar, judge):
     prompt, request = distinct_ids(30, start=len(grammar.source)), fields(grammar, seed=5)
     whole = engine.client.generate(prompt, MAX_TOKENS, **request).token_ids
     judge(text_of(whole))
@@ -80,11 +82,15 @@ def test_an_answer_goes_on_after_a_resumption_and_a_handoff(engine, engines, gra
         resumed = engine.client.generate(prompt, MAX_TOKENS, output_ids=whole[:count], **request)
         assert resumed.token_ids == whole[count:]
 
-    send, receive = other.handoff()
-    prompt = prompt[::-1]
-    sent = other.client.submit(prompt, MAX_TOKENS, handoff=send, **request)
-    received = engine.client.generate(prompt, MAX_TOKENS, handoff=receive, **request)
-    assert (other.client.finish(sent).finish.reason, received.cached_tokens.peer > 0) == ("handed_off", True)
+
+@pytest.mark.parametrize(("grammar", "judge"), JUDGED, ids=[grammar.kind for grammar, _ in JUDGED])
+def test_an_answer_goes_on_after_a_handoff_to_the_other_backend(engines, grammar, judge):
+    prefill, decode = engines.values()
+    prompt, request = distinct_ids(30, start=len(grammar.source))[::-1], fields(grammar, seed=5)
+    send, receive = prefill.handoff()
+    sent = prefill.client.submit(prompt, MAX_TOKENS, handoff=send, **request)
+    received = decode.client.generate(prompt, MAX_TOKENS, handoff=receive, **request)
+    assert (prefill.client.finish(sent).finish.reason, received.cached_tokens.peer > 0) == ("handed_off", True)
     judge(text_of(received.token_ids))
 
 

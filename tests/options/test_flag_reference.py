@@ -1,8 +1,10 @@
 """docs/flags.md is made from the commands' parsers. Run this file to write it again."""
 
+import itertools
 from pathlib import Path
 
 from splitserve.launch import router, serve
+from splitserve.options.sglang import FOREIGN_FLAGS
 
 PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
 
@@ -11,10 +13,20 @@ INTRODUCTION = """\
 
 <!-- Generated from the code by `python tests/options/test_flag_reference.py`. -->
 
-These names are public and stay. An unambiguous prefix works too (`--mem-frac`), but a later flag may make it ambiguous.
+These names are public and stay, and so do the prefixes that SGLang takes for them, such as `--mem-frac`.
 `python -m splitserve.launch_server` is `splitserve serve`. [`splitserve.Engine`](api.md#the-offline-engine) takes the
-same options in snake case, except for the groups `handoff`, `cluster`, `http` and `health`.
+same options in snake case, except for the groups `handoff`, `cluster`, `http`, `health` and `metrics`.
 """
+
+FOREIGN_INTRODUCTION = """\
+## SGLang's other flags
+
+`splitserve serve` knows these too. A refused one passes with a value that asks for nothing, such as `--tp-size 1`.
+
+| What happens | Flags |
+|---|---|"""
+
+TREATMENTS = {"always_on": "Always on", "ignored": "Ignored with a warning: {}", "refused": "Refused: {}"}
 
 
 def describe_flag(action):
@@ -31,7 +43,11 @@ def render_page():
         for group in parser._action_groups[2:]:  # after argparse's own two
             lines += [f"### {group.title}\n", "| Flag | Meaning |", "|---|---|"]
             lines += [*map(describe_flag, group._group_actions), ""]
-    return "\n".join(lines)
+    lines.append(FOREIGN_INTRODUCTION)
+    for outcome, flags in itertools.groupby(FOREIGN_FLAGS.values(), lambda f: TREATMENTS[f.treatment].format(f.reason)):
+        names = " ".join(f"`--{flag.name.replace('_', '-')}`" for flag in flags)
+        lines.append(f"| {outcome} | {names} |")
+    return "\n".join([*lines, ""])
 
 
 def test_the_flag_reference_is_current():

@@ -1,4 +1,4 @@
-"""Prometheus metrics of a worker's engines, as of their last heartbeat. A router has none, so a sum counts each once."""
+"""Prometheus metrics of a worker's engines, at their last heartbeat. A router has none, so a sum counts them once."""
 
 from collections.abc import Callable, Iterator
 

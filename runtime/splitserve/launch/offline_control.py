@@ -35,7 +35,7 @@ class ControlMethods:
         self._frontend = frontend
         self._background = background
 
-    async def _flush_cache(self, timeout: float = 0.0) -> bool:
+    async def _flush_cache(self, timeout: float = 0.0) -> bool:  # noqa: ASYNC109 (the route's own field)
         """Empty the prefix cache. False if requests are still running after `timeout` seconds."""
         try:
             await self._frontend.control.flush_cache({"timeout": timeout})

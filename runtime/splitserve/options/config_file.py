@@ -16,7 +16,7 @@ class _ConfigLoader(Loader):
     """Takes `1e6` for a number, as JSON and YAML 1.2 do."""
 
 
-_ConfigLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_ConfigLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 

@@ -47,5 +47,5 @@ class ClusterSecret:
         return hmac.digest(self.value, purpose.encode() + b"\0" + data, "sha256")
 
     def curve_keys(self, side: Literal["engine", "frontend"]) -> CurveKeys:
-        secret_key = z85.encode(self.derive(f"curve/{side}"))  # type: ignore[no-untyped-call]
+        secret_key = z85.encode(self.derive(f"curve/{side}"))
         return CurveKeys(public=zmq.curve_public(secret_key), secret=secret_key)

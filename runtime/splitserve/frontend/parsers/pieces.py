@@ -18,7 +18,8 @@ def merged(pieces: Iterable[Piece]) -> list[Piece]:
     """With neighbours of one kind joined."""
     result: list[Piece] = []
     for kind, run in itertools.groupby(pieces, key=lambda piece: piece.kind):
-        result += run if kind == "call" else [Piece(kind, "".join(piece.text for piece in run))]
+        texts = [piece.text for piece in run]
+        result += [Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
     return result
 
 
