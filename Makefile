@@ -13,7 +13,7 @@ run: $(INSTALLED)
 	@exec $(BIN)/splitserve up -f examples/chat.yaml --port $(PORT) --ask "What is the capital of France?"
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

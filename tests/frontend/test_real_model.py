@@ -143,7 +143,7 @@ def test_the_sdk_streams_a_chat_that_ends_where_transformers_ends_it(router, rea
     prompt_ids = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     expected = reference_greedy(real_model, prompt_ids, 16)
     expected_text = tokenizer.decode(expected[: expected.index(tokenizer.eos_token_id)])
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected_text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected_text
     assert chunks[-1].choices[0].finish_reason == "stop"
     assert chunks[-1].sglext["cached_tokens_details"]["peer"] == len(prompt_ids)
 

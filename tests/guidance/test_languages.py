@@ -249,8 +249,8 @@ def test_only_end_tokens_follow_a_match_or_an_end(backend):
         compiled(backend, Grammar(kind="regex", source="ab?")).start().accept(b"b")
 
 
-def test_an_answer_whose_masks_grow_ever_slower_is_ended(monkeypatch):
-    monkeypatch.setattr(matching, "MAX_MASK_CPU_S", 0.02)
+def test_an_answer_whose_tokens_grow_ever_slower_is_ended(monkeypatch):
+    monkeypatch.setattr(matching, "MAX_TOKEN_CPU_S", 0.02)
     ambiguous = Grammar(kind="ebnf", source="root ::= root root root | root root | [a-z]")
     with pytest.raises(GuideError, match="less ambiguous"):
         matches(compiled("xgrammar", ambiguous), "a" * 2000)

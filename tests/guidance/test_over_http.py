@@ -132,7 +132,7 @@ def test_preemption_changes_no_answer(server):
     batch = {key: [body[key] for body in bodies] for key in bodies[0]}
     replies = server.http.post("/generate", json=batch | processor).json()
     assert all(re.fullmatch("([0-689]{9}-){35}", reply["text"]) for reply in replies)
-    index = next(index for index, reply in enumerate(replies) if reply["meta_info"]["total_retractions"])
+    index = next(index for index, reply in enumerate(replies) if reply["meta_info"]["num_retractions"])
     assert server.http.post("/generate", json=bodies[index] | processor).json()["text"] == replies[index]["text"]
 
 

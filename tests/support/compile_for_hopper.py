@@ -71,7 +71,8 @@ def launch_everything():
         )
     for shape, choices in tuned_table().items():
         for num_tokens, tiles in choices.items():
-            launch_linear(tiles, *shape, num_tokens)
+            if tiles is not None:  # torch's own product is no kernel, and would really run
+                launch_linear(tiles, *shape, num_tokens)
 
 
 if __name__ == "__main__":

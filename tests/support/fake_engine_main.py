@@ -68,7 +68,7 @@ def start_runner(model, options, limits):
     return types.SimpleNamespace(
         runner=runner,
         page_memory=runner,
-        model=fake_model(folder.name),
+        model=replace(fake_model(folder.name), weight_version=model.weight_version),
         tokenizer_files={},
         weights=FakeWeights(runner),
         profiler=None,

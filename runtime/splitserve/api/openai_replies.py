@@ -102,7 +102,7 @@ class CompletionFormat(OpenAIFormat):
         return [choice] if choice["text"] or choice["logprobs"] or answer.finish else []
 
     def _choice(self, answer: Answer, text: str, *, is_first: bool) -> Json:
-        is_first = is_first and answer.has_text  # it has none if it was aborted before a model was chosen
+        is_first = is_first and answer.model.tokenizer is not None  # none if it was aborted before it had a model
         echoed = _prompt_text(answer) if is_first and self._fields.echo else None
         if is_first and self._fields.logprobs is not None:
             self._logprobs[answer.index] = CompletionLogprobs(answer, echoed)

@@ -12,8 +12,8 @@ from splitserve.guidance.formats import markers_in
 from splitserve.guidance.vocabulary import Vocabulary
 from splitserve.protocol.structures import Format
 
-# Every request waits for each mask. With an ambiguous grammar, xgrammar needs longer for each token than for the last.
-MAX_MASK_CPU_S = 0.5
+# Every request waits for each parser. With an ambiguous grammar, xgrammar takes longer with each token.
+MAX_TOKEN_CPU_S = 0.5
 
 
 class TokenMasks:
@@ -66,8 +66,11 @@ class AnswerMatcher:
                 self._is_reasoning = token_id != self._grammar.after_token_id
             elif self._has_ended or token_id in self._grammar.masks.end_ids:
                 self._has_ended = True
-            elif not self._parser.accept(token_id):
-                raise GuideError(f"the token {token_id} does not match")
+            else:
+                start_s = time.thread_time()
+                if not self._parser.accept(token_id):
+                    raise GuideError(f"the token {token_id} does not match")
+                _check_cpu_time(start_s)
 
     def fill_mask(self, mask: Mask) -> None:
         if self._is_reasoning:
@@ -77,10 +80,12 @@ class AnswerMatcher:
         else:
             start_s = time.thread_time()
             self._parser.fill_mask(mask)
-            if time.thread_time() - start_s > MAX_MASK_CPU_S:
-                raise GuideError(
-                    f"one token's mask took more than {MAX_MASK_CPU_S:g} s; make the grammar less ambiguous"
-                )
+            _check_cpu_time(start_s)
             mask &= self._grammar.usable
             if not mask.any():
                 raise GuideError("no token can continue a match")
+
+
+def _check_cpu_time(start_s: float) -> None:
+    if time.thread_time() - start_s > MAX_TOKEN_CPU_S:
+        raise GuideError(f"one token took the grammar more than {MAX_TOKEN_CPU_S:g} s; make it less ambiguous")

@@ -45,7 +45,7 @@ def declared_options(root: type[Any]) -> Iterator[tuple[dataclasses.Field[Any], 
             yield group, field
 
 
-def foreign_flags(root: type[Any]) -> list[ForeignFlag]:
+def foreign_flags(root: Any) -> list[ForeignFlag]:
     return [flag for flag in _known_names(root).values() if isinstance(flag, ForeignFlag)]
 
 
@@ -115,7 +115,7 @@ def add_flags(parser: argparse.ArgumentParser, root: type[Any]) -> None:
         parser.add_argument(flag_of(flag.name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shapes[flag.takes])
 
 
-def given_values(root: type[Any], namespace: argparse.Namespace) -> dict[str, Any]:
+def given_values(root: Any, namespace: argparse.Namespace) -> dict[str, Any]:
     """What `add_flags` parsed, without the parser's other flags."""
     return {name: value for name, value in vars(namespace).items() if name in _known_names(root)}
 
@@ -156,7 +156,7 @@ def _known_names(root: Any) -> dict[str, dataclasses.Field[Any] | ForeignFlag]:
     return {**root.foreign_flags, **options}
 
 
-def _look_up(root: type[Any], spelling: str) -> dataclasses.Field[Any] | ForeignFlag:
+def _look_up(root: Any, spelling: str) -> dataclasses.Field[Any] | ForeignFlag:
     names = _known_names(root)
     dashed = str(spelling).removeprefix("--").replace("_", "-")
     name = ABBREVIATIONS.get(dashed, dashed).replace("-", "_")

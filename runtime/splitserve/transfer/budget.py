@@ -5,6 +5,8 @@ import contextlib
 import resource
 from collections.abc import AsyncIterator
 
+import psutil
+
 from splitserve.transfer.frames import HandoffError
 
 MAX_CONNECTIONS = 16384  # a host has about 28,000 ports from which to connect to one peer
@@ -13,9 +15,11 @@ MAX_CONNECTIONS = 16384  # a host has about 28,000 ports from which to connect t
 class ConnectionBudget(asyncio.Semaphore):
     @classmethod
     def of_process(cls) -> "ConnectionBudget":
-        """Half of the file descriptors, since without any the engine could take no link and open no file."""
+        """Half of the free file descriptors, since without any the engine could take no link and open no file."""
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return cls(MAX_CONNECTIONS if limit == resource.RLIM_INFINITY else min(limit // 2, MAX_CONNECTIONS))
+        if limit == resource.RLIM_INFINITY:
+            return cls(MAX_CONNECTIONS)
+        return cls(min((limit - psutil.Process().num_fds()) // 2, MAX_CONNECTIONS))
 
     @contextlib.asynccontextmanager
     async def lend(self, timeout_s: float) -> AsyncIterator[None]:
