@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,6 +23,14 @@ def real_model():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+@pytest.fixture
+def background():
+    """Runs a call that blocks, while the test plays the other side."""
+    executor = ThreadPoolExecutor(16)
+    yield executor.submit
+    executor.shutdown(wait=False)
 
 
 def pytest_runtest_setup(item):

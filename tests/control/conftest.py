@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from fake_service import fake_service
@@ -16,10 +14,3 @@ def shared_service(tmp_path_factory):
 def service(shared_service):
     yield shared_service
     shared_service.reset()
-
-
-@pytest.fixture
-def background():
-    executor = ThreadPoolExecutor(16)
-    yield executor.submit
-    executor.shutdown(wait=False)

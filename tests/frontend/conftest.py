@@ -1,11 +1,10 @@
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from scripted_service import Service
-from servers import PATIENCE_S, Server
+from servers import Server
+from stage import openai_client
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +33,7 @@ def server(request, servers):
 
 @pytest.fixture
 def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S) as client:
+    with openai_client(server) as client:
         yield client
 
 
@@ -50,14 +49,6 @@ def shared_service(tmp_path_factory):
 def service(shared_service):
     yield shared_service
     shared_service.clear()
-
-
-@pytest.fixture
-def background():
-    """Runs a call that blocks, while the test plays the other side."""
-    executor = ThreadPoolExecutor(16)
-    yield executor.submit
-    executor.shutdown(wait=False)
 
 
 @pytest.fixture
