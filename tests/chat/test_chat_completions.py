@@ -103,6 +103,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_words(tiny_model):
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
         ({"tools": FUNCTIONS, "tool_choice": "required", "extra_body": {"regex": "a"}}, "regex"),
         ({"functions": TOOLS}, "functions"),
+        ({"extra_body": {"session_params": {"id": "a"}}}, "session_params"),
         ({"top_logprobs": 2}, "top_logprobs"),
     ],
 )

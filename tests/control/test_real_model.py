@@ -69,6 +69,28 @@ def upload(server, data, query=""):
     return server.http.post(f"/update_weights_from_tensor{query}", content=data)
 
 
+def test_a_sample_that_an_update_holds_back_has_the_prompts_logprobs_of_its_own_weights(
+    server, tiny_model, halved, background
+):
+    prompt, fields = PROMPT[:30], {"return_logprob": True, "logprob_start_len": 0}
+    post(server, "/set_internal_state", server_args={"max_micro_batch_size": 1})
+    post(server, "/slow_down", forward_sleep_time=0.2)
+    body = generate_body(prompt, max_new_tokens=600, ignore_eos=True, n=2)
+    replies = background(post, server, "/generate", **body, **fields)
+    wait_until(lambda: server.metric("sglang:num_used_tokens") > 48, "the first answer has begun")
+    updated = background(post, server, "/update_weights_from_disk", model_path=halved, weight_version="second")
+    wait_until(lambda: "Draining" in server.log.rpartition("Now serving")[2], "the update drains")
+    post(server, "/slow_down")
+    updated.result()
+    post(server, "/set_internal_state", server_args={"max_micro_batch_size": 256})
+    for reply, model_path, version in zip(replies.result(), (tiny_model, halved), ("first", "second"), strict=True):
+        with torch.inference_mode():
+            rows = reference_model(model_path)(torch.tensor([prompt])).logits[0].log_softmax(1)
+        served = [logprob for logprob, _, _ in reply["meta_info"]["input_token_logprobs"][1:]]
+        assert served == pytest.approx(rows[range(29), prompt[1:]].tolist(), abs=1e-3)
+        assert (reply["meta_info"]["weight_version"], len(reply["output_ids"])) == (version, 600)
+
+
 @pytest.mark.parametrize("source", ["disk", "tensors"])
 def test_no_kv_of_the_old_weights_outlives_an_update(server, tiny_model, halved, source):
     assert [assert_serves(server, tiny_model, "first") for _ in range(2)] == [0, 496]

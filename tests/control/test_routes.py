@@ -56,6 +56,16 @@ def test_an_abort_through_one_router_reaches_anothers_request(service, backgroun
     assert ask(router, PROMPT, 2, rid="job")["output_ids"] == expected(PROMPT, 2)
 
 
+def test_a_pause_gives_an_unstreamed_answer_all_the_tokens_that_it_has(service, background):
+    slow_down(service.router)
+    unstreamed = background(ask, service.other_router, PROMPT, ENDLESS)
+    wait_until(lambda: used_tokens(service.decode) >= len(PROMPT) + 14, "it has some tokens")
+    post(service.router, "/pause_generation")
+    token_ids = unstreamed.result()["output_ids"]
+    assert len(token_ids) > 1
+    assert token_ids == expected(PROMPT, len(token_ids))
+
+
 def test_abort_all_at_a_worker_spares_what_other_workers_answer(service):
     slow_down(service.router)
     routed, direct = begin_stream(service.router), begin_stream(service.prefill)

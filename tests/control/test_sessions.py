@@ -75,6 +75,14 @@ def test_replace_discards_descendants_or_everything(session):
     assert session.refusal("last", [7], rid="child")["param"] == "session_params.rid"
 
 
+def test_a_replacement_that_only_an_engine_can_refuse_discards_nothing(service, session):
+    child = session.check("child", [2], session.check("root", [1], []), rid="root")
+    params = {"id": session.id, "rid": "root", "replace": True}
+    router = next(session.routers)
+    ask(router, [4], 3, 400, rid="child", session_params=params, custom_logit_processor="absent")
+    session.check("next", [5], child, rid="child")
+
+
 def test_each_prompt_and_sample_of_a_call_is_a_turn(session):
     root = session.check("root", [1], [])
     replies = session.turn("batch", [[2], [3]], n=2, rid="root", replace=True)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from splitserve.api.body import MAX_BODY_BYTES, MAX_BODY_PARTS, count_parts
+from splitserve.api.body import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_PARTS, count_parts
 from splitserve.api.openai_requests import ChatFields, CompletionFields
 from splitserve.frontend.native import GenerateFields
 from splitserve.frontend.sampling import SamplingParams
@@ -129,6 +129,11 @@ def test_a_body_of_countless_small_lists_is_a_413_but_brackets_in_text_are_only_
     assert post(servers["plain"], GENERATE, {"label": '\\"[{' * MAX_BODY_PARTS}).status_code == 200
 
 
+def test_so_is_a_body_of_countless_numbers_but_commas_in_text_are_only_text(servers):
+    assert post(servers["plain"], GENERATE, {"input_embeds": [[[1]], *[1] * MAX_BODY_COMMAS]}).status_code == 413
+    assert post(servers["plain"], GENERATE, {"label": "," * MAX_BODY_COMMAS}).status_code == 200
+
+
 def test_a_native_error_is_both_flat_and_nested(servers):
     body = post(servers["plain"], GENERATE, {"text": 5}).json()
     assert body.pop("error") == body
@@ -149,6 +154,11 @@ any_json = st.recursive(
 )
 
 
+def commas_of(value):
+    members = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    return max(len(members) - 1, 0) + sum(map(commas_of, members))
+
+
 def parts_of(value):
     match value:
         case dict():
@@ -161,7 +171,7 @@ def parts_of(value):
 @settings(deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(any_json)
 def test_the_parts_of_a_body_are_counted_as_a_parser_would(value):
-    assert count_parts(json.dumps(value).encode()) == parts_of(value)
+    assert count_parts(json.dumps(value).encode()) == (parts_of(value), commas_of(value))
 
 
 @settings(deadline=None, max_examples=300, derandomize=True, database=None, suppress_health_check=list(HealthCheck))

@@ -11,6 +11,7 @@ import pytest
 from scripted_service import take_attempt
 from servers import generate_body, wait_until
 from splitserve.protocol.messages import Abort, CancelHandoff
+from splitserve.protocol.records import record_type
 from splitserve.routing.dispatch import MAX_ATTEMPTS
 from tiny_models import tiny_tokenizer
 
@@ -161,6 +162,18 @@ def test_a_scores_items_go_to_one_prefill_engine_with_no_handoff(service, backgr
         attempt.emit([10], "length", records=records(-1, 0))
     assert reply.result().json()["scores"] == [[1.0]] * 3
     assert not decode.has_messages
+
+
+def test_scores_from_two_sets_of_weights_are_never_given_together(service, background):
+    worker = service.add()
+    body = {"query": [5], "items": [[6], [7]], "label_token_ids": [8]}
+    reply = background(service.router.http.post, "/v1/score", json=body)
+    first, second = worker.next_message(), worker.next_message()
+    record = bytes(record_type(first.request.inspection, 0).itemsize)
+    first.emit([9], "length", records=record)
+    first.announce_weights("newer")
+    second.emit([9], "length", records=record)
+    assert (reply.result().status_code, "weights changed" in reply.result().text) == (503, True)
 
 
 @pytest.mark.parametrize("field", ["routed_dp_rank", "data_parallel_rank"])

@@ -299,13 +299,24 @@ def test_a_higher_priority_goes_first(servers, background):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_is_a_503_that_says_when_to_retry(server, stream):
-    body = body_of([[5]] * 200, {"stream": stream}, max_new_tokens=200)
-    response = server.http.post("/generate", json=body)
+def test_a_full_queue_is_a_503_that_says_when_to_retry(server, stream, background):
+    post(server, {"mode": "in_place"}, "/pause_generation")
+    queued = background(post, server, body_of([[5]] * 60, max_new_tokens=1))
+    wait_until(lambda: server.workers()[-1]["running"] == 60, "the queue is nearly full")
+    response = server.http.post("/generate", json=body_of([[5]] * 5, {"stream": stream}))
+    post(server, {}, "/continue_generation")
+    assert len(queued.result()) == 60
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
     assert "the queue is full" in response.json()["error"]["message"]
     wait_until(lambda: not any(row["running"] for row in server.workers()), "the rest of the batch is aborted")
     assert len(post(server, body_of([5]))["output_ids"]) == 5
+
+
+def test_a_request_that_no_queue_could_ever_hold_is_a_400(server):
+    for field, body in {"input_ids": body_of([[5]] * 65), "sampling_params.n": body_of([5], n=65)}.items():
+        response = server.http.post("/generate", json=body)
+        assert (response.status_code, response.json()["param"]) == (400, field)
+    assert len(post(server, body_of([5], n=64, max_new_tokens=1))) == 64
 
 
 @pytest.mark.parametrize("apply_softmax", [False, True])

@@ -101,6 +101,11 @@ def test_mistakes_raise_with_the_fields_name(engine):
         engine.generate("a", {"custom_params": {"set": object()}}, custom_logit_processor="any")
     with pytest.raises(ValueError, match="cache_salt: holds a lone surrogate"):
         engine.generate("a", cache_salt="\ud800")
+    with pytest.raises(ValueError, match="image_data: not supported"):
+        engine.generate("a", None, None, "a.png")
+    with pytest.raises(RuntimeError, match="no profile is under way"):
+        engine.stop_profile()
+    assert engine.update_weights_from_tensor([("a", [1.0])]) == (False, "named_tensors: 'a' is not a torch tensor")
     with pytest.raises(TypeError, match="sampling_param"):
         engine.generate("a", sampling_param={})
     with pytest.raises(ValueError, match="port is an option of servers"):

@@ -207,7 +207,7 @@ def test_hanging_up_aborts_both_sides(service, is_streaming):
 
 def test_abort_by_id_takes_the_requests_samples_and_spares_longer_ids(service, background):
     worker, post = service.add(), service.router.http.post
-    spared = background(post, "/generate", json=generate_body(PROMPT) | {"rid": "job10"})
+    spared = background(post, "/generate", json=generate_body(PROMPT) | {"rid": "job1_7"})
     spared_attempt = worker.next_message()
     doomed = background(post, "/generate", json=generate_body(PROMPT, n=2) | {"rid": "job1"})
     aborts = [Abort(worker.next_message().submit.rid, 0) for _ in range(2)]
@@ -216,6 +216,24 @@ def test_abort_by_id_takes_the_requests_samples_and_spares_longer_ids(service, b
     assert [worker.next_message() for _ in aborts] == aborts
     spared_attempt.emit([9], "length")
     assert spared.result().json()["output_ids"] == [9]
+
+
+@pytest.mark.parametrize("last_word", ["abort", "death", "silence"])
+def test_an_abort_waits_for_the_tokens_that_an_engine_has_not_reported_but_not_for_ever(service, background, last_word):
+    worker = service.add()
+    events = service.router.stream("/generate", generate_body(PROMPT, stream_interval=10) | {"rid": "job"})
+    first = background(next, events)
+    (attempt := worker.next_message()).emit([7])
+    first.result()
+    service.router.http.post("/abort_request", json={"rid": "job"})
+    assert worker.next_message() == Abort(attempt.submit.rid, 0)
+    if last_word == "abort":
+        attempt.emit([8, 9], "abort")
+    elif last_word == "death":
+        worker.die()
+    (reply,) = events
+    assert reply["meta_info"]["finish_reason"]["type"] == "abort"
+    assert reply["output_ids"] == ([7, 8, 9] if last_word == "abort" else [7])
 
 
 def test_a_client_that_does_not_read_gets_fewer_and_larger_events(service, background):

@@ -15,7 +15,9 @@ OFF = {"log_requests": False, "dump_requests_folder": "", "crash_dump_folder": "
 
 @pytest.fixture(scope="module")
 def running_worker(tmp_path_factory):
-    with fake_worker(tmp_path_factory.mktemp("worker"), "--log-level", "error") as worker:
+    with fake_worker(
+        tmp_path_factory.mktemp("worker"), "--log-level", "error", "--preferred-sampling-params", '{"temperature": 0}'
+    ) as worker:
         yield worker.wait_ready()
 
 
@@ -75,7 +77,13 @@ def test_dumps_roll_over_spare_no_logs_and_can_be_replayed(worker, tmp_path):
     post(worker, "/configure_logging", dump_requests_folder=str(folder), dump_requests_threshold="2", log_requests=True)
     ask(worker, [9], 1, rid="private", no_logs=True)
     for index in range(3):  # with seeds that the server draws
-        post(worker, "/generate", input_ids=[index] * 5, sampling_params={"max_new_tokens": 8}, rid=f"dump-{index}")
+        post(
+            worker,
+            "/generate",
+            input_ids=[index] * 5,
+            sampling_params={"max_new_tokens": 8, "temperature": 1},
+            rid=f"dump-{index}",
+        )
     files = dumped(folder, 3)
     assert [[record["rid"] for record in records] for records in files] == [["dump-0", "dump-1"], ["dump-2"]]
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
@@ -83,6 +91,7 @@ def test_dumps_roll_over_spare_no_logs_and_can_be_replayed(worker, tmp_path):
     (record,) = files[1]
     replay = post(worker, "/generate", **record)
     assert (record["version"], record["output_ids"]) == (1, replay["output_ids"])
+    assert record["sampling_params"]["temperature"] == 1  # the default, but not this server's
 
 
 @pytest.mark.parametrize(

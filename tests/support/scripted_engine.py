@@ -38,6 +38,10 @@ class Attempt:
         output.prompt_records = messages.PromptRecords(position, data)
         self.emit_outputs([output])
 
+    def announce_weights(self, fingerprint):
+        self._worker._model = fingerprint
+        self._worker.send(self._frontend, self._worker._info())
+
     def emit_outputs(self, outputs):
         self._worker.send(self._frontend, messages.Outputs(outputs))
 

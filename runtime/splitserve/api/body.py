@@ -12,16 +12,20 @@ from splitserve.frontend.errors import BadRequestError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_PARTS = 2**19  # lists, objects and strings; a body full of tiny lists would take seconds and gigabytes
+MAX_BODY_COMMAS = 2**22  # outside of strings; each list is checked item by item, while every stream waits
 MAX_SEARCHED_BYTES = 2**20  # the search for a bad value is slow, and every stream waits for it
 MAX_ANSWERS = 4096  # prompts times samples
 
-_NOT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
+_NOT_COUNTED = bytes(set(range(256)) - set(b'"[{,'))
 
 
 async def read_json_object(request: Request) -> dict[str, Any]:
     body = await _read_body(request)
-    if len(body) > MAX_BODY_PARTS and (num_parts := count_parts(body)) > MAX_BODY_PARTS:
+    num_parts, num_commas = count_parts(body) if len(body) > MAX_BODY_PARTS else (0, 0)
+    if num_parts > MAX_BODY_PARTS:
         raise RequestError(413, f"the body has {num_parts} lists, objects and strings, and may have {MAX_BODY_PARTS}")
+    if num_commas >= MAX_BODY_COMMAS:
+        raise RequestError(413, f"the body has over {num_commas} values, and may have {MAX_BODY_COMMAS}")
     try:
         values = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -31,12 +35,13 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     return values
 
 
-def count_parts(body: bytes | bytearray) -> int:
-    """The lists, objects and strings of a JSON text, keys included, without making any of them."""
+def count_parts(body: bytes | bytearray) -> tuple[int, int]:
+    """The lists, objects and strings of a JSON text, keys included, and the commas between values. It makes none."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    is_quote = np.frombuffer(unescaped.translate(None, _NOT_OPENERS), np.uint8) == ord('"')
-    is_in_string = np.logical_xor.accumulate(is_quote)
-    return len(is_quote) - int(np.count_nonzero(is_in_string))  # a string's closing quote is all that remains of it
+    marks = np.frombuffer(unescaped.translate(None, _NOT_COUNTED), np.uint8)
+    is_outside = ~np.logical_xor.accumulate(marks == ord('"'))  # a string's closing quote is all that remains of it
+    num_commas = int(np.count_nonzero(is_outside & (marks == ord(","))))
+    return int(np.count_nonzero(is_outside)) - num_commas, num_commas
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -27,6 +27,7 @@ UNSUPPORTED: Unsupported = {
     **UNSUPPORTED_SAMPLING,
     "min_new_tokens": (0,),
     "input_embeds": (),
+    "session_params": (),
     "require_reasoning": (False,),
     "return_token_ids": (False,),
     "return_prompt_token_ids": (False,),
@@ -56,6 +57,7 @@ class DialectFields(SamplingFields, kw_only=True):
         """`body` is what these fields were read from."""
         return Query(
             rid=rid or self.rid,
+            batch_rid=self.rid,
             prompt=prompt,
             sampling=self,
             seed=self.sampling_seed if self.seed is None else self.seed,

@@ -43,7 +43,13 @@ class ScoreFormat:
             "total_tokens": call.num_prompt_tokens,
             "prompt_tokens_details": {"cached_tokens": call.num_cached_tokens},
         }
-        return {"object": "scoring", "scores": self.request.scores(call), "model": call.model_name, "usage": usage}
+        return {
+            "object": "scoring",
+            "scores": self.request.scores(call),
+            "model": call.model_name,
+            "usage": usage,
+            "metadata": {"weight_version": call.answers[0].generation.weight_version},
+        }
 
 
 def native_routes(frontend: Frontend) -> APIRouter:

@@ -33,7 +33,11 @@ class OpenAIFormat(ABC):
         return 0
 
     def whole(self, call: Call) -> object:
-        reply = self._envelope(call, self.whole_object, [self.whole_choice(answer) for answer in call.answers])
+        # An update may come between two choices.
+        choices = [
+            self.whole_choice(each) | {"weight_version": each.generation.weight_version} for each in call.answers
+        ]
+        reply = self._envelope(call, self.whole_object, choices)
         return reply | {"usage": self._usage(call)} | self._extensions(call.answers[0])
 
     def events(self, call: Call, answer: Answer) -> bytes:

@@ -1,5 +1,6 @@
 """The routes that read and replace the weights."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable
 
 from fastapi import APIRouter, Request, Response
@@ -9,6 +10,8 @@ from splitserve.api.admin import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import BadRequestError, RequestError
 from splitserve.frontend.weight_updates import WeightUpdates, outcome_of
+
+UPLOAD_SILENCE_S = 60.0  # an upload keeps all other updates waiting
 
 
 def weight_routes(weights: WeightUpdates) -> APIRouter:
@@ -58,8 +61,11 @@ async def _safetensors_file(request: Request) -> AsyncIterator[bytes]:
             "serialized_named_tensors",
             "pickles are never loaded; send a safetensors file as the body, with the type application/octet-stream",
         )
+    chunks = request.stream()
     try:
-        async for chunk in request.stream():
+        while (chunk := await asyncio.wait_for(anext(chunks, None), UPLOAD_SILENCE_S)) is not None:
             yield chunk
+    except TimeoutError:
+        raise BadRequestError(None, f"no more of the body came for {UPLOAD_SILENCE_S:g} s") from None
     except ClientDisconnect:
         raise BadRequestError(None, "the body ended early") from None

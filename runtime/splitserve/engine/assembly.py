@@ -71,6 +71,7 @@ def connect_parts(
         page_size=capacity.page_size,
         max_total_num_tokens=scheduler.limits.max_total_tokens,
         bootstrap_port=bootstrap_listener.getsockname()[1] if bootstrap_listener else None,
+        max_queued_requests=options.scheduler.max_queued_requests,
     )
     monitor = Monitor(
         info.engine_id, scheduler, guides.status, transfers.figures.status, options.scheduler.decode_log_interval

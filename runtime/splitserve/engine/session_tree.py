@@ -29,6 +29,7 @@ class SessionTree:
     def __init__(self) -> None:
         self.turns: dict[str, Turn] = {}  # by turn id; a parent comes before its children
         self.size = 0
+        self._undo: tuple[list[Turn], list[Turn]] = [], []  # the newest turns, and the ended ones that they replaced
 
     def named(self, rid: str) -> Turn:
         for turn in reversed(self.turns.values()):
@@ -70,16 +71,30 @@ class SessionTree:
             )
         if growth > spare_tokens:
             raise RefusedError("the engine's sessions take all the memory that is set aside for them", 503)
-        self.remove(discarded)
-        self.turns |= {turn.turn_id: turn for turn in new_turns}
-        self.size += _size_of(new_turns)
+        self._remove(discarded)
+        self._insert(new_turns)
+        self._undo = new_turns, [turn for turn in discarded if turn.frontend is None]
         return discarded
 
     def finish(self, turn: Turn, output_ids: list[int]) -> None:
         turn.output_ids, turn.frontend = array("I", output_ids), None
         self.size += len(output_ids)
+        if turn in self._undo[0]:
+            self._undo = [], []
 
-    def remove(self, turns: Iterable[Turn]) -> None:
+    def take_back(self, turns: list[Turn]) -> None:
+        """Of failed turns. Only an engine can refuse a grammar, so what the newest have replaced comes back."""
+        self._remove(turns)
+        newest, replaced = self._undo
+        if not any(turn.turn_id in self.turns for turn in newest):
+            self._insert(replaced)
+            self._undo = [], []
+
+    def _insert(self, turns: list[Turn]) -> None:
+        self.turns |= {turn.turn_id: turn for turn in turns}
+        self.size += _size_of(turns)
+
+    def _remove(self, turns: Iterable[Turn]) -> None:
         """Their children must be among them. A turn that is running has none."""
         for turn in turns:
             self.size -= self.turns.pop(turn.turn_id).size

@@ -66,7 +66,7 @@ class SessionStore:
         if turn is None or turn.frontend is None:
             return
         if call.output_ids is None:
-            tree.remove([turn])
+            tree.take_back([turn])
         else:
             tree.finish(turn, call.output_ids)
 
@@ -91,7 +91,7 @@ class SessionStore:
     def _drop_orphans(self, tree: SessionTree) -> None:
         """A lost frontend will never end its turns."""
         alive = {None, *self._link.live_frontends()}
-        tree.remove([turn for turn in tree.turns.values() if turn.frontend not in alive])
+        tree.take_back([turn for turn in tree.turns.values() if turn.frontend not in alive])
 
     def _expire(self) -> None:
         oldest_kept = time.monotonic() - self._options.session_timeout

@@ -80,6 +80,15 @@ class Answer:
         return self._read_records(b"" if source.lacks_prompt_records else source.prompt_records)
 
     @property
+    def borrows_from_other_weights(self) -> bool:
+        """Whether the weights were updated between the prompt's records and this sample, which is still wanted."""
+        own, source = self.generation, self.first_sample
+        if not (source.prompt_records and own.output_ids) or own.is_aborting:
+            return False
+        is_wanted = own.finish is None or own.finish.reason in ("stop", "length")
+        return is_wanted and own.model.model_fingerprint != source.model.model_fingerprint
+
+    @property
     def records(self) -> Records:
         """Of `output_ids`."""
         return self._records_between(0, self.num_tokens)

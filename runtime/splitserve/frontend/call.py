@@ -8,8 +8,9 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from splitserve.frontend.answer import Answer, LookAhead
-from splitserve.frontend.arrivals import is_meant
 from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.metrics import RequestMetrics
 from splitserve.frontend.pairing import Order
@@ -17,14 +18,13 @@ from splitserve.frontend.query import Query
 from splitserve.frontend.request_log import RequestLog
 from splitserve.frontend.requests import looks_ahead
 from splitserve.protocol.messages import Finish, GenerationRequest, Sampling
-from splitserve.routing.dispatch import Dispatcher
+from splitserve.routing.dispatch import ABORTED, Dispatcher
 from splitserve.routing.generation import Generation
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity
 
 UNSTREAMED_REPORT_INTERVAL = 64  # also the most tokens that a lost engine takes with it
 MAX_INLINE_RECORD_BYTES = 2**18  # a reply with more is written off the event loop
-ABORTED = Finish(reason="abort", message="Aborted.")
 
 Reply = TypeVar("Reply")
 
@@ -88,12 +88,17 @@ class Call:
             self._num_unfinished += 1
             self._note_change(index)
 
-    def end(self, finish: Finish, rid: str | None = None, link: EngineLink | None = None) -> None:
+    def abort(self, rid: str | None, link: EngineLink | None = None) -> None:
         """End the answers that `rid` stands for, and with `link` only those which that engine gives."""
         for answer in self.answers:
             route = answer.generation.route
-            if is_meant(answer.rid, rid) and (link is None or (route is not None and route.answerer is link)):
-                self.end_answer(answer, finish)
+            is_there = link is None or (route is not None and route.answerer is link)
+            if is_there and (rid == answer.rid or answer.query.is_meant_by(rid)):
+                self._dispatcher.abort(answer.generation)
+
+    def end(self, finish: Finish) -> None:
+        for answer in self.answers:
+            self.end_answer(answer, finish)
 
     def end_answer(self, answer: Answer, finish: Finish) -> None:
         self._dispatcher.end(answer.generation, finish)
@@ -133,8 +138,8 @@ class Call:
     def _report_interval(self, query: Query) -> int:
         if query.is_streaming:
             return query.sampling.stream_interval or self.model.options.stream_interval
-        # A stop must be seen as soon as it is there, or the engine would run on in vain.
-        return 1 if query.sampling.stops_on_text else UNSTREAMED_REPORT_INTERVAL
+        # A stop must be seen as soon as it is there, and a session's next turn may take over at any moment.
+        return 1 if query.sampling.stops_on_text or query.serving.session else UNSTREAMED_REPORT_INTERVAL
 
     def _advance(self, answer: Answer) -> bool:
         """Whether there is anything new to tell."""
@@ -144,6 +149,9 @@ class Call:
         if not num_tokens_before and self._awaits_prompt_records(answer):
             return False
         if len(answer.generation.output_ids) == num_tokens_before and answer.generation.finish is None:
+            return False
+        if not num_tokens_before and answer.borrows_from_other_weights:
+            self._restart_with_own_records(answer)
             return False
         answer.advance()
         self._metrics.time_tokens(answer, num_tokens_before, answer.read_at - read_before_at)
@@ -163,6 +171,14 @@ class Call:
             self._dispatcher.end(generation, source.finish)
             generation.finish = source.finish
         return generation.finish is None or generation.finish.reason in ("stop", "length")
+
+    def _restart_with_own_records(self, answer: Answer) -> None:
+        old = answer.generation
+        request = replace(old.request, inspection=answer.first_sample.request.inspection)
+        answer.generation = answer.first_sample = self._dispatcher.start(
+            request, old.model, old.report_interval, old.on_progress, old.affinity, None
+        )
+        self._dispatcher.end(old, ABORTED)
 
     def _note_changes(self, indices: range) -> None:
         for index in indices:

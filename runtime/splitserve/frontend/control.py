@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from splitserve.frontend.errors import BadRequestError, RequestError
+from splitserve.frontend.errors import BadRequestError, RefusedByEngineError
 from splitserve.frontend.fields import read_fields
 from splitserve.protocol import calls
 from splitserve.protocol.messages import AbortOrder, Notice
@@ -154,5 +154,5 @@ def require_all(answers: Sequence[EngineAnswer[Result]], status_code: int = 400)
     if problems:
         num_done = sum(answer.problem is None for answer in answers)
         others = [f"{num_done} of {len(answers)} engines did as asked"] if num_done else []
-        raise RequestError(status_code, "; ".join(problems + others))
+        raise RefusedByEngineError(status_code, "; ".join(problems + others))
     return list(answers)

@@ -1,5 +1,6 @@
 """A prompt that comes as embeddings, in place of tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +34,10 @@ class Embeds:
         return array
 
 
-def split_embeds(field: str, value: Any) -> tuple[list[Embeds], bool]:
+def split_embeds(field: str, value: Any) -> tuple[Sequence[Any], bool]:
     """The prompts in a field that holds one or several, and whether it held a batch."""
     try:
         is_batch = not isinstance(value[0][0], str) and hasattr(value[0][0], "__len__") and len(value[0][0]) > 0
     except (TypeError, LookupError):
         raise BadRequestError(field, "must be a list with a list of numbers for each token") from None
-    return [Embeds(item) for item in value] if is_batch else [Embeds(value)], is_batch
+    return value if is_batch else [value], is_batch

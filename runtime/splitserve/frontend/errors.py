@@ -30,6 +30,10 @@ class UnavailableError(RequestError, RuntimeError):
         super().__init__(503, message)
 
 
+class RefusedByEngineError(RequestError, RuntimeError):
+    """An engine has not done what a control route asked of it."""
+
+
 def error_of(finish: Finish) -> RequestError:
     message = finish.message or "the engine gave no reason"
     return UnavailableError(message) if (finish.status_code or 500) >= 500 else BadRequestError(None, message)

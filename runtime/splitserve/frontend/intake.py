@@ -46,6 +46,12 @@ class Intake:
         self, queries: Sequence[Query], model: ServedModel, limits: Limits, *, limits_totals: bool
     ) -> list[Job]:
         """Each query has its limits. With `limits_totals`, so have all of them together."""
+        if (num_answers := sum(query.sampling.n for query in queries)) > limits.max_answers:
+            first = queries[0]
+            raise BadRequestError(
+                first.field("n") if first.sampling.n > 1 else first.names.prompt.partition("[")[0],
+                f"asks for {num_answers} answers, and --max-queued-requests is {limits.max_answers}; split the request",
+            )
         if model.options.random_seed is not None and "sampling_seed" not in model.preferences:
             queries = self._seeded(queries, model.options.random_seed)
         if limits_totals:

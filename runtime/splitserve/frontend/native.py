@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -71,6 +71,8 @@ def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> G
         raise BadRequestError("background", "a stream ends when its client leaves; leave out one of the two")
     prompt_field, prompts, is_batch = _prompts(fields)
     check_batch_size(prompt_field, len(prompts), max_answers)
+    if fields.input_embeds is not None:
+        prompts = list(map(Embeds, prompts))
     all_params = _params(fields, len(prompts))
     num_answers = sum(params.fields.n for params in all_params)
     check_batch_size("sampling_params.n", num_answers, max_answers)
@@ -85,7 +87,7 @@ def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> G
     return GenerateRequest(queries, replies, fields.stream, fields.background)
 
 
-def _prompts(fields: GenerateFields) -> tuple[str, list[Any], bool]:
+def _prompts(fields: GenerateFields) -> tuple[str, Sequence[Any], bool]:
     """The field that holds them, the prompts, and whether they came as a batch."""
     if fields.input_embeds is not None:
         return "input_embeds", *split_embeds("input_embeds", fields.input_embeds)
@@ -160,6 +162,7 @@ def _query(
         raise BadRequestError(field, "a prompt of embeddings has no tokens")
     return Query(
         rid=rid,
+        batch_rid=fields.rid if isinstance(fields.rid, str) else None,
         prompt=prompt,
         sampling=params.fields,
         seed=params.fields.sampling_seed,

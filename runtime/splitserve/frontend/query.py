@@ -54,6 +54,7 @@ class Query:
     """One prompt, to be answered `sampling.n` times."""
 
     rid: str
+    batch_rid: str | None = None  # the client's name for all the prompts of its call
     prompt: str | list[int] | Chat | Embeds
     sampling: SamplingFields
     seed: int | None
@@ -80,6 +81,10 @@ class Query:
     @property
     def answer_ids(self) -> list[str]:
         return [self.rid] if self.sampling.n == 1 else [f"{self.rid}_{index}" for index in range(self.sampling.n)]
+
+    def is_meant_by(self, target: str | None) -> bool:
+        """Whether an abort of `target` is for all of its samples. None stands for every request."""
+        return target is None or target in (self.rid, self.batch_rid)
 
     def field(self, name: str) -> str:
         """The client's path to a sampling field."""

@@ -7,6 +7,7 @@ from typing import Any
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
+from splitserve.frontend.requests import looks_ahead
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.shaping import GRAMMAR_KINDS
 
@@ -101,13 +102,15 @@ def _prompt(answer: Answer) -> Record:
 
 
 def _sampling_params(answer: Answer) -> Record:
-    """Those that differ from the defaults of `/generate`, as the server settled them."""
+    """Those that may differ from the defaults of `/generate`, as the server settled them."""
     fields, request = answer.query.sampling, answer.generation.request
     params = {
         name: getattr(fields, name)
         for name in SamplingFields.__struct_fields__
-        if name not in GRAMMAR_KINDS and getattr(fields, name) != getattr(_DEFAULT_FIELDS, name)
+        if name not in GRAMMAR_KINDS
+        and (name in answer.model.preferences or getattr(fields, name) != getattr(_DEFAULT_FIELDS, name))
     }
     if request.shaping is not None and request.shaping.grammar is not None:
         params[request.shaping.grammar.kind] = request.shaping.grammar.source
-    return params | {"max_new_tokens": request.max_new_tokens, "sampling_seed": request.sampling.seed}
+    max_new_tokens = 0 if looks_ahead(answer.query) else request.max_new_tokens
+    return params | {"max_new_tokens": max_new_tokens, "sampling_seed": request.sampling.seed}

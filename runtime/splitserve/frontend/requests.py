@@ -24,6 +24,7 @@ class Limits:
     on_some_engine: int
     may_truncate: bool = False
     default_logprobs: int = MAX_LOGPROBS  # what a prompt's answers are cut to, if it has no token limit of its own
+    max_answers: int = 2**31  # of one call, which all enter a queue at once
 
 
 def build_requests(

@@ -43,7 +43,10 @@ class ScoreRequest:
     apply_softmax: bool
 
     def scores(self, call: Call) -> list[list[float]]:
-        return [self._scores_of(answer) for answer in call.answers]
+        scores = [self._scores_of(answer) for answer in call.answers]
+        if len({answer.generation.model.model_fingerprint for answer in call.answers}) > 1:
+            raise UnavailableError("the weights changed between two items, whose scores cannot be compared; try again")
+        return scores
 
     def _scores_of(self, answer: Answer) -> list[float]:
         if not len(answer.records):
@@ -70,6 +73,7 @@ def read_score_request(values: Mapping[str, Any], max_items: int | None = None) 
     queries = [
         Query(
             rid=f"{fields.rid}_{index}",
+            batch_rid=fields.rid,
             prompt=item + query if fields.item_first else query + item,
             sampling=sampling,
             seed=0,

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from splitserve.frontend.arrivals import Arrival
-from splitserve.frontend.call import ABORTED, Call
+from splitserve.frontend.call import Call
 from splitserve.frontend.catalog import NO_MODEL, Catalog, ServedModel
 from splitserve.frontend.control import Control
 from splitserve.frontend.errors import UnavailableError
@@ -91,7 +91,7 @@ class Frontend:
                 await self._start(call, jobs)
                 self._arrivals.remove(arrival)
                 for rid in arrival.aborted_ids:
-                    call.end(ABORTED, rid)
+                    call.abort(rid)
                 if prepared and turns:
                     turns.follow(call)
                 yield call
@@ -114,8 +114,9 @@ class Frontend:
             links = [link for link in links if link.info.dp_rank == pin.rank] or links
         model = self.catalog.model_of(random.choice(links))
         fingerprint = model.info.model_fingerprint
-        sizes = [token_limit(link.info) for link in links if link.info.model.model_fingerprint == fingerprint]
-        limits = Limits(min(sizes), max(sizes), model.options.allow_auto_truncate)
+        infos = [link.info for link in links if link.info.model.model_fingerprint == fingerprint]
+        sizes, max_answers = [token_limit(info) for info in infos], max(info.max_queued_requests for info in infos)
+        limits = Limits(min(sizes), max(sizes), model.options.allow_auto_truncate, max_answers=max_answers)
         return dataclasses.replace(model, name=self.served_model_name or model.name), limits
 
     def dump_crash(self, reason: str) -> None:
@@ -151,7 +152,7 @@ class Frontend:
         for arrival in self._arrivals if link is None else ():
             arrival.abort(rid)
         for call in self._calls:
-            call.end(ABORTED, rid, link)
+            call.abort(rid, link)
 
     @contextlib.contextmanager
     def _open_call(self, model: ServedModel, arrived_at: float, *, is_streaming: bool) -> Iterator[Call]:

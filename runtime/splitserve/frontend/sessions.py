@@ -11,9 +11,9 @@ import xxhash
 from msgspec import Meta
 
 from splitserve.frontend.answer import Answer
-from splitserve.frontend.call import ABORTED, Call
+from splitserve.frontend.call import Call
 from splitserve.frontend.embeds import Embeds
-from splitserve.frontend.errors import BadRequestError, RequestError, UnavailableError
+from splitserve.frontend.errors import BadRequestError, UnavailableError
 from splitserve.frontend.fields import read_fields
 from splitserve.frontend.intake import MAX_REPEATED_TOKENS, Job
 from splitserve.frontend.query import Query
@@ -22,6 +22,7 @@ from splitserve.protocol import calls
 from splitserve.protocol.calls import MAX_SESSION_TOKENS, NOT_HERE
 from splitserve.protocol.messages import Notice, StopTurn
 from splitserve.routing.answers import EngineAnswer
+from splitserve.routing.dispatch import ABORTED
 from splitserve.routing.link import EngineLink
 from splitserve.routing.pool import EnginePool
 
@@ -181,4 +182,4 @@ def _value_of(answer: EngineAnswer[Result]) -> Result | None:
     if answer.status_code >= 500:
         raise UnavailableError(answer.problem)
     field, _, problem = answer.problem.partition(": ")
-    raise RequestError(400, answer.problem) if " " in field else BadRequestError(field, problem)
+    raise BadRequestError(None, answer.problem) if " " in field else BadRequestError(field, problem)

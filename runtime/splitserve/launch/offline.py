@@ -54,13 +54,14 @@ class Engine(ControlMethods):
         prompt: str | list[str] | None = None,
         sampling_params: SamplingParams = None,
         input_ids: list[int] | list[list[int]] | None = None,
+        image_data: object = None,
         *,
         stream: bool = False,
         rid: str | list[str] | None = None,
         **fields: Any,
     ) -> Any:
         """What `/generate` would answer: a dict, a list of them for a batch, or an iterator over them for a stream."""
-        request = _read(prompt, sampling_params, input_ids, stream, rid, fields)
+        request = _read(prompt, sampling_params, input_ids, stream, rid, fields | {"image_data": image_data})
         if request.is_streaming:
             return self._background.iterate(self._events(request))
         return self._background.run(self._whole(request))
@@ -70,13 +71,14 @@ class Engine(ControlMethods):
         prompt: str | list[str] | None = None,
         sampling_params: SamplingParams = None,
         input_ids: list[int] | list[list[int]] | None = None,
+        image_data: object = None,
         *,
         stream: bool = False,
         rid: str | list[str] | None = None,
         **fields: Any,
     ) -> Any:
         """`generate`, for an event loop. A stream is an async iterator."""
-        request = _read(prompt, sampling_params, input_ids, stream, rid, fields)
+        request = _read(prompt, sampling_params, input_ids, stream, rid, fields | {"image_data": image_data})
         if request.is_streaming:
             return self._background.iterate_async(self._events(request))
         return await self._background.run_async(self._whole(request))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from splitserve.frontend.errors import RequestError
+from splitserve.frontend.errors import BadRequestError, RefusedByEngineError
 from splitserve.frontend.service import Frontend
 from splitserve.frontend.weight_updates import Outcome, outcome_of
 from splitserve.launch.background import BackgroundLoop
@@ -39,9 +39,7 @@ class ControlMethods:
         """Empty the prefix cache. False if requests are still running after `timeout` seconds."""
         try:
             await self._frontend.control.flush_cache({"timeout": timeout})
-        except RequestError as error:
-            if error.field is not None:
-                raise
+        except RefusedByEngineError:
             return False
         return True
 
@@ -145,9 +143,13 @@ def _update_fields(load_format: str | None, abort_all_requests: bool, weight_ver
 async def _as_safetensors(named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> AsyncIterator[bytes]:
     def save() -> bytes:
         import safetensors.torch  # the caller has tensors, so it has imported torch already
+        import torch
 
+        tensors = dict(named_tensors)
+        if others := [name for name, each in tensors.items() if not isinstance(each, torch.Tensor)]:
+            raise BadRequestError("named_tensors", f"{others[0]!r} is not a torch tensor")
         # Copies, because the format has no place for tensors that share memory, as tied ones do.
-        copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in dict(named_tensors).items()}
+        copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
         return safetensors.torch.save(copies)
 
     yield await asyncio.to_thread(save)

@@ -187,6 +187,7 @@ class EngineInfo(Message, frozen=True, kw_only=True):
     page_size: int
     max_total_num_tokens: int
     bootstrap_port: int | None = None
+    max_queued_requests: int = 2**31
 
 
 class GrammarStatus(Value, frozen=True, kw_only=True):

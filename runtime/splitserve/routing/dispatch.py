@@ -9,7 +9,16 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from splitserve.protocol.messages import CancelHandoff, Finish, GenerationRequest, Handoff, ModelInfo, Output, Submit
+from splitserve.protocol.messages import (
+    Abort,
+    CancelHandoff,
+    Finish,
+    GenerationRequest,
+    Handoff,
+    ModelInfo,
+    Output,
+    Submit,
+)
 from splitserve.protocol.records import record_type
 from splitserve.routing.generation import Generation
 from splitserve.routing.link import EngineLink, Receiver
@@ -20,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 5  # that fail; a full queue is no failure
 FULL_QUEUE_RETRY_S = 0.25
+ABORT_TIMEOUT_S = 5.0
+ABORTED = Finish(reason="abort", message="Aborted.")
 
 
 class Dispatcher:
@@ -66,6 +77,15 @@ class Dispatcher:
             generation.finish = finish
             self._withdraw(generation)
             generation.on_progress()
+
+    def abort(self, generation: Generation) -> None:
+        """End `generation` for a client that still wants all that there is of it."""
+        if generation.report_interval == 1 or generation.route is None or not generation.output_ids:
+            self.end(generation, ABORTED)
+        elif not generation.is_aborting:
+            generation.is_aborting = True
+            generation.route.answerer.send(Abort(generation.rid, generation.attempt))
+            asyncio.get_running_loop().call_later(ABORT_TIMEOUT_S, self.end, generation, ABORTED)
 
     def _place_or_wait(self, generation: Generation, avoid: EngineLink | None) -> None:
         if not self._place(generation, avoid):
@@ -180,7 +200,9 @@ class Dispatcher:
     def _on_finish(self, generation: Generation, finish: Finish) -> None:
         may_succeed_elsewhere = _may_succeed_elsewhere(finish)
         has_sent = generation.is_sender and not generation.lacks_prompt_records
-        if finish.is_busy:
+        if generation.is_aborting and finish.reason not in ("stop", "length"):
+            self.end(generation, ABORTED)
+        elif finish.is_busy:
             self._pass_on(generation, finish)
         elif has_sent and (finish.reason == "handed_off" or may_succeed_elsewhere):
             self.end(generation, Finish(reason="length"))  # if the handoff failed, the receiver prefills by itself
@@ -201,6 +223,9 @@ class Dispatcher:
             self.end(generation, refusal)
 
     def _resume(self, generation: Generation, cause: str, *, blames_answerer: bool = True) -> None:
+        if generation.is_aborting:
+            self.end(generation, ABORTED)
+            return
         generation.num_failures += 1
         if generation.num_failures == MAX_ATTEMPTS:
             self.end(generation, _unavailable(f"the request failed {MAX_ATTEMPTS} times; the last time, {cause}"))
@@ -229,7 +254,7 @@ def _has_results(output: Output) -> bool:
 
 
 def _may_succeed_elsewhere(finish: Finish) -> bool:
-    # An attempt that we abort is never heard again, so an abort that arrives here was the engine's own idea.
+    # An abort that we have asked for never gets here, so this one was the engine's own idea.
     return finish.reason == "abort" or (finish.reason == "error" and (finish.status_code or 500) >= 500)
 
 

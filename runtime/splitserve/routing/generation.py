@@ -38,6 +38,7 @@ class Generation:
     records: bytearray = field(default_factory=bytearray)
     prompt_records: bytearray = field(default_factory=bytearray)
     finish: Finish | None = None
+    is_aborting: bool = False  # it only waits for the tokens that its engine has not reported yet
     cached_tokens: CachedTokens = field(default_factory=CachedTokens)
     dp_rank: int | None = None
     attempt: int = 0
