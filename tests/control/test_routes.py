@@ -71,7 +71,7 @@ def test_abort_all_at_a_worker_spares_what_other_workers_answer(service):
     routed, direct = begin_stream(service.router), begin_stream(service.prefill)
     post(service.prefill, "/abort_request", abort_all=True)
     assert ending_of(last(direct)) == "abort"
-    assert service.router.workers()[1]["running"] == 1
+    assert not any(next(routed)["meta_info"]["finish_reason"] for _ in range(10))
     post(service.decode, "/abort_request", abort_all=True)
     assert ending_of(last(routed)) == "abort"
 

@@ -106,7 +106,8 @@ def test_each_event_of_each_sample_has_all_logprobs_so_far_and_the_samples_share
         assert_logprobs(tiny_model, prompt, ALL_LOGPROBS, event)
         last_events[event["index"]] = event
     assert len({tuple(event["output_ids"]) for event in last_events.values()}) == 3
-    assert [last_events[index]["meta_info"]["cached_tokens_details"]["device"] for index in range(3)] == [0, 64, 64]
+    hits = [event["meta_info"]["cached_tokens_details"]["device"] for event in last_events.values()]
+    assert sorted(hits) == [0, 64, 64]  # any of their handoffs may be the first to pair
 
 
 def test_each_prompt_of_a_batch_has_its_own_options(server, tiny_model):

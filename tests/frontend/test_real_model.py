@@ -133,6 +133,7 @@ def test_seeds_give_different_names_and_each_repeats_in_any_company(router, back
 
 
 def test_the_sdk_streams_a_chat_that_ends_where_transformers_ends_it(router, real_model, tokenizer):
+    flush(router)
     with openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", timeout=PATIENCE_S) as client:
         extras = {"return_cached_tokens_details": True}
         chunks = list(
