@@ -8,7 +8,7 @@ from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
 
 # From so many tokens on, a CPU without 16-bit products is faster in float32, the conversion included.
-MIN_WIDENED_TOKENS = 8
+MIN_WIDENED_TOKENS = 6
 WIDENED_BLOCK_WEIGHTS = 1 << 21
 
 
@@ -33,9 +33,18 @@ def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
         return functional.linear(inputs, weight, bias)
     widened, outputs = inputs.float(), inputs.new_empty(len(inputs), len(weight))
     num_rows = max(WIDENED_BLOCK_WEIGHTS // weight.shape[1], 1)
+    scratch = _scratch(weight.shape[1], num_rows)
     for block, block_outputs in zip(weight.split(num_rows), outputs.split(num_rows, dim=1), strict=True):
-        block_outputs.copy_(functional.linear(widened, block.float()))
+        # With the weights on the left, each thread multiplies the rows that it has just widened, in its own cache.
+        block_outputs.copy_(torch.mm(scratch[: len(block)].copy_(block), widened.T).T)
     return outputs if bias is None else outputs.add_(bias)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _scratch(num_inputs: int, num_rows: int) -> torch.Tensor:
+    """Kept, since fresh memory of this size costs a page fault every 4 KiB. Only one thread runs a model."""
+    return torch.empty(num_rows, num_inputs, dtype=torch.float32)
 
 
 @functools.cache
