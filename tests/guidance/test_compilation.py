@@ -112,8 +112,10 @@ def test_a_crash_of_the_compiler_or_the_loss_of_the_sandbox_is_survived(llguidan
     chain = "\n".join(f'r{index} ::= "a" r{index + 1}' for index in range(20_000))
     with pytest.raises(GuideError, match="crashed"):
         run(instance.compile(Grammar(kind="ebnf", source=f'root ::= r0\n{chain}\nr20000 ::= "b"')))
-    sandbox.kill()
-    assert run(instance.compile(regex("b"))).grammar.start()
+    for _ in range(5):  # the next grammar may come at any moment of its death
+        sandbox.kill()
+        assert run(instance.compile(regex("b"))).grammar.start()
+        sandbox = psutil.Process(run(instance._running_sandbox())._process.pid)
 
 
 def test_slow_grammars_hold_up_no_quick_one_and_stop_when_given_up_or_overdue(tiny_model, monkeypatch):

@@ -58,7 +58,7 @@ class Compiler:
                 for lane, max_cpu_s in ((self._quick_lane, QUICK_CPU_S), (self._slow_lane, 2 * timeout_s)):
                     async with lane:
                         has_run = True
-                        if compiled := await (await self._running_sandbox()).compile(Job(grammar, max_cpu_s)):
+                        if compiled := await self._run(Job(grammar, max_cpu_s)):
                             assert self._loader is not None
                             loaded = await asyncio.to_thread(self._loader.load, compiled)
                             return Compilation(loaded, compiled.num_bytes, time.monotonic() - start_s)
@@ -69,6 +69,13 @@ class Compiler:
                 f"it did not compile within {timeout_s:g} s; simplify it, or raise --grammar-compile-timeout"
             ) from None
         raise GuideError("the compiler crashed on it or ran out of memory; simplify it")
+
+    async def _run(self, job: Job) -> Compiled | None:
+        sandbox = await self._running_sandbox()
+        compiled = await sandbox.compile(job)
+        if compiled is None and not sandbox.is_alive:  # a grammar can end only its own fork, so it is not to blame
+            return await (await self._running_sandbox()).compile(job)
+        return compiled
 
     async def _running_sandbox(self) -> Sandbox:
         task = self._starting

@@ -40,7 +40,13 @@ class Sandbox:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        """Once it has started. A dying process closes its sockets some time before it can be waited for."""
+        try:
+            return self._process.poll() is None and self._control.recv(1, socket.MSG_PEEK) != b""
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
 
     async def wait_started(self) -> Vocabulary:
         match await _receive(self._control, Started | Failed):
