@@ -77,7 +77,7 @@ def test_a_sample_that_an_update_holds_back_has_the_prompts_logprobs_of_its_own_
     post(server, "/slow_down", forward_sleep_time=0.2)
     body = generate_body(prompt, max_new_tokens=600, ignore_eos=True, n=2)
     replies = background(post, server, "/generate", **body, **fields)
-    wait_until(lambda: server.metric("sglang:num_used_tokens") > 48, "the first answer has begun")
+    wait_until(lambda: server.load()["num_used_tokens"] > 48, "the first answer has begun")
     updated = background(post, server, "/update_weights_from_disk", model_path=halved, weight_version="second")
     wait_until(lambda: "Draining" in server.log.rpartition("Now serving")[2], "the update drains")
     post(server, "/slow_down")

@@ -28,7 +28,7 @@ def last(events):
 
 
 def used_tokens(worker):
-    return worker.metric("sglang:num_used_tokens")
+    return worker.load()["num_used_tokens"]
 
 
 @pytest.mark.parametrize("is_streaming", [False, True])

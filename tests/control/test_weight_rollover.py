@@ -47,7 +47,7 @@ def test_an_answer_that_has_begun_ends_on_the_old_weights_and_all_others_get_the
     begun = begin_slow_stream(service, service.other_router, 1500)
     long_prompt = [index % 47 for index in range(2400)]
     in_transfer = background(ask, service.other_router, long_prompt, 3)
-    wait_until(lambda: service.prefill.metric("sglang:num_used_tokens") >= 2400, "its prompt is being computed")
+    wait_until(lambda: service.prefill.load()["num_used_tokens"] >= 2400, "its prompt is being computed")
     updated = background(update, service.router, 1)
     service.prefill.wait_for_log("is changing its weights|was not handed off")
     late = background(ask, service.other_router, PROMPT[:9], 3)

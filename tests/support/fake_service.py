@@ -43,7 +43,11 @@ class FakeService:
         assert not any("Traceback" in server.log for server in self.servers)
 
     def wait_for_load(self, worker, count):
-        wait_until(lambda: worker.workers()[0]["running"] == count, f"the worker has {count} requests")
+        def num_requests():
+            load = worker.load()
+            return load["num_running_reqs"] + load["num_waiting_reqs"]
+
+        wait_until(lambda: num_requests() == count, f"the worker has {count} requests")
 
 
 @contextlib.contextmanager

@@ -104,6 +104,10 @@ class Server:
     def workers(self):
         return self.http.get("/workers").json()["workers"]
 
+    def load(self):
+        """A worker's, as of now. Its gauges and `/workers` may still show what an earlier test did."""
+        return self.http.get("/v1/loads").json()["loads"][0]
+
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
