@@ -1,4 +1,4 @@
-"""Probes, metrics, and the lists of workers and engines."""
+"""Probes, metrics, the lists of workers and engines, and the report for the operator."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,9 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from splitserve.api.replies import json_response
+from splitserve.frontend.reporting import Reporter
 from splitserve.frontend.service import Frontend
+from splitserve.protocol.report import REPORT_PATH
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ def status_routes(frontend: Frontend, probes: Probes) -> APIRouter:
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(frontend.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes
+
+
+def router_routes(reporter: Reporter) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get(REPORT_PATH)
+    async def report() -> Response:
+        return json_response(reporter.report())
 
     return routes
 

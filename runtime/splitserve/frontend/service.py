@@ -51,13 +51,15 @@ class Frontend:
         self.metrics.registry.register(self.request_log)
         self.control = Control(self.pool, self._abort_own, is_router=engine_type == "router")
         self.weights = WeightUpdates(self.pool, self.control)
-        self.sessions = Sessions(self.pool)
+        self.sessions = Sessions(self.pool, self._trusted_links)
         self.refusal: str | None = None  # why new work is refused
         self.served_model_name: str | None = None  # a service's own, which beats its workers'
         self.num_open_calls = 0
         self._engine_type = engine_type
         self._worker_wait_s = routing.worker_wait_timeout
         self._dispatcher = Dispatcher(self.pool, routing)
+        self.trials = self._dispatcher.trials
+        self._last_call_at: float | None = None
         self._arrivals: set[Arrival] = set()
         self._calls: set[Call] = set()
         self._num_held_calls = 0
@@ -69,6 +71,13 @@ class Frontend:
         self.metrics.registry.register(
             RoutingCollector(self.pool, self._dispatcher, lambda: self._num_held_calls + self._dispatcher.num_waiting)
         )
+
+    @property
+    def quiet_s(self) -> float | None:
+        """For how long no request has needed a worker. None if none ever has."""
+        if self.num_open_calls or self._num_held_calls:
+            return 0.0
+        return None if self._last_call_at is None else time.monotonic() - self._last_call_at
 
     @contextlib.asynccontextmanager
     async def call(self, queries: Sequence[Query], *, limits_totals: bool = True) -> AsyncIterator[Call]:
@@ -84,11 +93,11 @@ class Frontend:
         self._arrivals.add(arrival)
         try:
             prepared = await arrival.unless_aborted(self._prepare(queries, turns, limits_totals=limits_totals))
-            model, jobs = prepared or (self.catalog.latest or NO_MODEL, [])
+            model, jobs, wants_canary = prepared or (self.catalog.latest or NO_MODEL, [], False)
             with self._open_call(model, arrived_at, is_streaming=queries[0].is_streaming) as call:
                 for query in () if prepared else queries:
                     call.start_aborted(query)
-                await self._start(call, jobs)
+                await self._start(call, jobs, wants_canary=wants_canary)
                 self._arrivals.remove(arrival)
                 for rid in arrival.aborted_ids:
                     call.abort(rid)
@@ -97,19 +106,24 @@ class Frontend:
                 yield call
         finally:
             self.num_open_calls -= 1
+            self._last_call_at = time.monotonic()
             self._arrivals.discard(arrival)
             if turns:
                 turns.close()
 
-    async def choose_model(self, pin: Pin | None = None, like: EngineLink | None = None) -> tuple[ServedModel, Limits]:
-        """With two revisions up, each gets traffic in proportion to its engines."""
+    async def choose_model(
+        self, pin: Pin | None = None, like: EngineLink | None = None, *, wants_canary: bool = False
+    ) -> tuple[ServedModel, Limits]:
+        """With two trusted revisions up, each gets traffic in proportion to its engines."""
         if not self.pool.ready_links:
             await self._wait_for_worker()
-        links = [link for link in self.pool.ready_links if link.info.role != "prefill"] or self.pool.ready_links
+        links = self.pool.ready_links
         if like is not None:
             links = [
                 link for link in links if link.info.model.model_fingerprint == like.info.model.model_fingerprint
             ] or links
+        links = self.trials.narrow(links, wants_canary=wants_canary)
+        links = [link for link in links if link.info.role != "prefill"] or links
         if pin is not None:
             links = [link for link in links if link.info.dp_rank == pin.rank] or links
         model = self.catalog.model_of(random.choice(links))
@@ -138,15 +152,18 @@ class Frontend:
 
     async def _prepare(
         self, queries: Sequence[Query], turns: Turns | None, *, limits_totals: bool
-    ) -> tuple[ServedModel, list[Job]]:
+    ) -> tuple[ServedModel, list[Job], bool]:
+        """The last value says whether the call is of a canary's share. A session stays on its side."""
         if turns:
             queries = await turns.with_history(queries)
-        model, limits = await self.choose_model(queries[0].serving.pin, turns.home if turns else None)
+        home = turns.home if turns else None
+        wants_canary = self.trials.is_canary(home) and self.trials.current.percent > 0 if home else self.trials.draw()
+        model, limits = await self.choose_model(queries[0].serving.pin, home, wants_canary=wants_canary)
         self._raise_if_failed()
         jobs = await self._intake.take(queries, model, limits, limits_totals=limits_totals)
         if turns:
             await turns.add(jobs)
-        return model, jobs
+        return model, jobs, wants_canary
 
     def _abort_own(self, rid: str | None, link: EngineLink | None) -> None:
         for arrival in self._arrivals if link is None else ():
@@ -165,7 +182,7 @@ class Frontend:
             self._calls.remove(call)
             call.close()
 
-    async def _start(self, call: Call, jobs: Sequence[Job]) -> None:
+    async def _start(self, call: Call, jobs: Sequence[Job], *, wants_canary: bool) -> None:
         fingerprint = call.model.info.model_fingerprint
         links = [link for link in self.pool.ready_links if link.serves(fingerprint)]
         plans = [(job.query, self._site.orders_of(job), self._site.affinity_of(job, links)) for job in jobs]
@@ -173,9 +190,14 @@ class Frontend:
         for count, (query, orders, own_affinity) in enumerate(plans, start=1):
             self._raise_if_failed()
             affinity = affinity if affinity and query.joins_previous else own_affinity
+            affinity.wants_canary = wants_canary
             call.start(query, orders, affinity)
             if count % MAX_STARTS_PER_TURN == 0:
                 await asyncio.sleep(0)
+
+    async def _trusted_links(self) -> list[EngineLink]:
+        await self._wait_for_worker()
+        return self.trials.narrow(self.pool.ready_links, wants_canary=False)
 
     async def _wait_for_worker(self) -> None:
         self._num_held_calls += 1
@@ -189,6 +211,7 @@ class Frontend:
             raise UnavailableError(f"no worker was ready within {self._worker_wait_s:g} s") from None
         finally:
             self._num_held_calls -= 1
+            self._last_call_at = time.monotonic()
 
     def _raise_if_failed(self) -> None:
         if self._failure is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -39,7 +39,8 @@ class CloseFields(msgspec.Struct):
 
 
 class Sessions:
-    def __init__(self, pool: EnginePool) -> None:
+    def __init__(self, pool: EnginePool, find_homes: Callable[[], Awaitable[list[EngineLink]]]) -> None:
+        self._find_homes = find_homes
         self.running: dict[str, Turns] = {}  # by the id of each turn that has not been reported
         self._pool = pool
         pool.subscribe_notices(self._on_notice)
@@ -50,10 +51,8 @@ class Sessions:
             session_id = secrets.token_hex(16)
         elif any(answer.problem is None for answer in await self._pool.call_all(calls.FindSession(session_id))):
             raise BadRequestError("session_id", f"{session_id!r} is open already")
-        if not self._pool.ready_links:
-            raise UnavailableError("no worker is ready")
         # Two routers that open one id at once choose the same home, which then refuses the second.
-        _value_of(await _likeliest_home(session_id, self._pool.ready_links).call(calls.OpenSession(session_id)))
+        _value_of(await _likeliest_home(session_id, await self._find_homes()).call(calls.OpenSession(session_id)))
         return session_id
 
     async def close(self, values: Mapping[str, Any]) -> None:

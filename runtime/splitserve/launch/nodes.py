@@ -1,5 +1,6 @@
 """The two things that an HTTP server can stand in front of: its own engine, or a service's workers."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import AsyncIterator, Mapping
@@ -7,12 +8,13 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter
 
-from splitserve.api.control import Probes, worker_routes
+from splitserve.api.control import Probes, router_routes, worker_routes
 from splitserve.api.information import information_routes
 from splitserve.engine.process import EngineProcess
 from splitserve.frontend.engine_metrics import EngineCollector
 from splitserve.frontend.generation_probe import GenerationProbe
 from splitserve.frontend.information import Information
+from splitserve.frontend.reporting import Reporter
 from splitserve.frontend.service import Frontend
 from splitserve.launch.listener import Listener
 from splitserve.launch.local import LocalEngine
@@ -21,6 +23,7 @@ from splitserve.protocol.calls import BeginDrain
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, follow_service
+from splitserve.routing.kv_probe import KvProbes
 from splitserve.routing.link import EngineLink, LinkError
 
 logger = logging.getLogger(__name__)
@@ -96,7 +99,11 @@ class RouterNode:
         self.frontend.catalog.preload()
         self.frontend.pool.subscribe(self._on_pool_change)
         self.probes = Probes(health=lambda: self.frontend.refusal, readiness=self._unreadiness)
-        self.routes = [_information_routes(self.frontend, self.probes, listener, options)]
+        self._kv_probes = KvProbes(self.frontend.pool, self.frontend.trials)
+        self.routes = [
+            router_routes(Reporter(self.frontend, self._kv_probes)),
+            _information_routes(self.frontend, self.probes, listener, options),
+        ]
         self.allows_control = listener.is_loopback or listener.admin_key is not None
         self._states = states
         self._hints = hints
@@ -104,7 +111,11 @@ class RouterNode:
         self._ready_links: list[EngineLink] = []  # as of the pool's last change
 
     async def run(self) -> None:
-        await follow_service(self._states, self._hints, self.frontend.pool, self._on_state)
+        probing = asyncio.create_task(self._kv_probes.run())
+        try:
+            await follow_service(self._states, self._hints, self.frontend.pool, self._on_state)
+        finally:
+            probing.cancel()
 
     async def begin_drain(self) -> None:
         """Its streams end where they are."""
@@ -117,13 +128,20 @@ class RouterNode:
 
     def _on_state(self, state: ServiceState) -> None:
         self.frontend.served_model_name = state.served_model_name
+        self.frontend.trials.follow(state.trial)
+        if state.is_idle:
+            self._become_ready()
 
     def _on_pool_change(self) -> None:
         lost = [link.name for link in self._ready_links if not link.is_open and link.load]
         self._ready_links = self.frontend.pool.ready_links
         if lost and not self.frontend.refusal:
             self.frontend.dump_crash(f"lost {', '.join(lost)}")
-        if self.frontend.pool.ready_links and not self._was_ever_ready:
+        if self.frontend.pool.ready_links:
+            self._become_ready()
+
+    def _become_ready(self) -> None:
+        if not self._was_ever_ready:
             self._was_ever_ready = True
             _announce_ready()
 

@@ -10,7 +10,7 @@ import msgspec
 
 from splitserve.options import FrontendOptions, Role
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 HEARTBEAT_INTERVAL_S = 1.0
 HEARTBEAT_TIMEOUT_S = 10.0
@@ -239,6 +239,8 @@ class HandoffStatus(Value, frozen=True, kw_only=True):
     num_never_paired: int = 0  # of the failed ones, since the start
     latency_ms: Distribution = Distribution()  # this and the next of sent ones, from their prompt's last step on
     speed_gb_s: Distribution = Distribution()
+    last_failure: str = ""
+    fallback: str = ""  # why some peer's KV did not come by the best transport
 
 
 class EngineStatus(Message, frozen=True, kw_only=True):

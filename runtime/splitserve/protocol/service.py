@@ -13,10 +13,20 @@ HTTP_PORT_NAME = "http"  # of the worker's container
 
 
 class WorkerAddress(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Only where a worker is. Its role, rank and model come from its engines, over the authenticated link."""
+    """Where a worker is. Its role, rank and model come from its engines, over the authenticated link."""
 
     url: str
     terminating: bool = False  # it finishes what it has, and gets nothing new
+    revision: str = ""
+
+
+class Trial(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The revisions that are not trusted yet. They get a request only if it is their share, or nobody else can."""
+
+    untested: tuple[str, ...] = ()  # to be probed
+    canary: tuple[str, ...] = ()
+    percent: int = 0  # of new requests, for the canary
+    round: str = ""  # the scores start anew when this changes
 
 
 class ServiceState(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,3 +35,5 @@ class ServiceState(msgspec.Struct, frozen=True, kw_only=True):
     version: int = SERVICE_STATE_VERSION
     served_model_name: str | None = None
     workers: tuple[WorkerAddress, ...] = ()  # empty in a ConfigMap, since there the router watches the pods
+    trial: Trial = Trial()
+    is_idle: bool = False  # it has no workers until a request waits for one

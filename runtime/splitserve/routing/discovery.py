@@ -88,14 +88,13 @@ async def follow_service(
         async for state in states:
             on_state(state)
             addresses = {address.url: address for address in state.workers}
-            for url in pool.workers.keys() - addresses.keys():
-                pool.remove(url)
+            for url, worker in list(pool.workers.items()):
+                if url not in addresses or addresses[url].revision != worker.spec.revision:
+                    pool.remove(url)
             for url, address in addresses.items():
                 if url not in pool.workers:
-                    hint = hints.get(url, WorkerHint())
-                    pool.add(
-                        WorkerSpec(url, functools.partial(_list_engines, client, url), hint.role, hint.bootstrap_port)
-                    )
+                    hint, list_engines = hints.get(url, WorkerHint()), functools.partial(_list_engines, client, url)
+                    pool.add(WorkerSpec(url, list_engines, hint.role, hint.bootstrap_port, revision=address.revision))
                 pool.workers[url].set_terminating(address.terminating)
         await asyncio.Event().wait()
 

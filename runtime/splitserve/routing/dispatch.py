@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from splitserve.routing.moves import Moves
 from splitserve.routing.placement import Affinity, Placer, Route, possible_answerers
 from splitserve.routing.pool import EnginePool
 from splitserve.routing.probation import Probation, has_cleared_itself, is_suspect, strike
+from splitserve.routing.trials import Trials
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ ABORTED = Finish(reason="abort", message="Aborted.")
 class Dispatcher:
     def __init__(self, pool: EnginePool, options: RoutingOptions) -> None:
         self.num_resumed = 0
+        self.trials = Trials()
         self._pool = pool
         self._placer = Placer(options)
         self._probation = Probation()
@@ -85,6 +88,7 @@ class Dispatcher:
         if generation.finish is None:
             generation.finish = finish
             self._withdraw(generation)
+            self.trials.on_end(generation)
             generation.on_progress()
 
     def abort(self, generation: Generation) -> None:
@@ -114,9 +118,10 @@ class Dispatcher:
     def links_for(self, generation: Generation) -> list[EngineLink]:
         links, fingerprint = self._pool.ready_links, generation.model.model_fingerprint
         # The first test spares nearly every link two calls, which add up with hundreds of them.
-        return [
+        links = [
             link for link in links if link.info.model.model_fingerprint == fingerprint or generation.may_run_on(link)
         ]
+        return self.trials.narrow(links, wants_canary=generation.affinity.wants_canary and not generation.last_attempt)
 
     def _on_pool_change(self) -> None:
         self._place_waiting()
@@ -170,6 +175,8 @@ class Dispatcher:
 
     def _submit(self, generation: Generation, request: GenerationRequest, route: Route) -> None:
         self._note_route(generation, route)
+        if generation.placed_at is None:
+            self.trials.on_first_route(generation)
         submit = functools.partial(Submit, rid=generation.rid, attempt=generation.attempt)
         handoff = None if generation.attempt else generation.handoff
         if route.prefiller and route.prefiller.bootstrap:
@@ -218,8 +225,9 @@ class Dispatcher:
         if output.position > num_known:
             self._resume(generation, "some of its tokens were lost on the way")
             return
-        if output.cached_tokens is not None and not num_known:
-            generation.cached_tokens = output.cached_tokens
+        if not num_known:
+            generation.cached_tokens = output.cached_tokens or generation.cached_tokens
+            generation.first_token_at = time.monotonic()
         generation.output_ids += output.token_ids[num_known - output.position :]
         if output.records:
             generation.records += output.records[(num_known - output.position) * generation.record_bytes :]
@@ -248,6 +256,8 @@ class Dispatcher:
             return
         if output.finish is not None and output.finish.reason != "handed_off":
             answerer.send(CancelHandoff(output.rid, output.attempt))
+            if generation.route and (prefiller := generation.route.prefiller) and _has_broken(prefiller, output.finish):
+                self.trials.on_hidden_failure(prefiller)
         early_outputs, generation.early_outputs = generation.early_outputs, []
         for early in early_outputs:
             if generation.finish is None and early.attempt == generation.attempt:
@@ -293,6 +303,8 @@ class Dispatcher:
             return
         logger.info("Resuming a request after %d tokens: %s", len(generation.output_ids), cause)
         self.num_resumed += 1
+        if blames_answerer and not is_blameless:
+            self.trials.on_hidden_failure(link)
         self.restart(generation, avoid=link if blames_answerer else None)
 
     def _withdraw(self, generation: Generation) -> None:
@@ -320,6 +332,10 @@ def _has_results(output: Output) -> bool:
 def _may_succeed_elsewhere(finish: Finish) -> bool:
     # An abort that we have asked for never gets here, so this one was the engine's own idea.
     return finish.reason == "abort" or (finish.reason == "error" and (finish.status_code or 500) >= 500)
+
+
+def _has_broken(link: EngineLink, finish: Finish) -> bool:
+    return finish.reason == "error" and _may_succeed_elsewhere(finish) and not (finish.is_busy or link.info.is_draining)
 
 
 def _unavailable(message: str) -> Finish:

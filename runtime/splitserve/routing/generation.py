@@ -52,6 +52,9 @@ class Generation:
     was_restarted: bool = False  # so it has been accepted, and is no longer one to refuse for a full queue
     full_links: tuple[EngineLink, ...] = ()  # those that have just had no room in their queue
     give_up_at: float | None = None  # on the loop's clock, once it has had to wait for an engine
+    is_canary: bool = False  # its first route went through one
+    placed_at: float | None = None  # this and the next on the monotonic clock
+    first_token_at: float | None = None
 
     @property
     def weight_version(self) -> str:

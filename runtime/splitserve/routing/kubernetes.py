@@ -11,6 +11,7 @@ from kubernetes.aio import client, config
 from splitserve.errors import StartupError
 from splitserve.protocol.service import (
     HTTP_PORT_NAME,
+    REVISION_LABEL,
     ROLE_LABEL,
     SERVICE_LABEL,
     SERVICE_STATE_KEY,
@@ -46,6 +47,7 @@ async def watch_service(namespace: str, name: str) -> AsyncIterator[ServiceState
         tasks = [asyncio.create_task(mirror.follow()) for mirror in (pods, config_maps)]
         try:
             last_state = None
+            await config_maps.has_listed.wait()  # or a revision on trial could pass for a trusted one
             while await changed.wait():
                 changed.clear()
                 state = service_state(config_maps.objects.get(name, {}), list(pods.objects.values()))
@@ -76,7 +78,11 @@ def _address_of(pod: Json) -> WorkerAddress | None:
     if status.get("phase") != "Running" or not status.get("podIP") or http_port is None:
         return None
     host = f"[{status['podIP']}]" if ":" in status["podIP"] else status["podIP"]
-    return WorkerAddress(url=f"http://{host}:{http_port}", terminating="deletionTimestamp" in pod["metadata"])
+    return WorkerAddress(
+        url=f"http://{host}:{http_port}",
+        terminating="deletionTimestamp" in pod["metadata"],
+        revision=pod["metadata"].get("labels", {}).get(REVISION_LABEL, ""),
+    )
 
 
 class _Mirror:
@@ -84,6 +90,7 @@ class _Mirror:
 
     def __init__(self, list_call: Callable[..., Any], selection: Json, on_change: Callable[[], None]) -> None:
         self.objects: dict[str, Json] = {}
+        self.has_listed = asyncio.Event()
         self._list_call = list_call
         self._selection = selection
         self._on_change = on_change
@@ -104,6 +111,7 @@ class _Mirror:
         async with await self._request(_LIST_TIMEOUT_S) as response:
             listing = await response.json()
         self.objects = {item["metadata"]["name"]: item for item in listing["items"]}
+        self.has_listed.set()
         self._on_change()
         return str(listing["metadata"]["resourceVersion"])
 

@@ -86,7 +86,9 @@ class EngineLink:
         bootstrap_port: int | None,
         on_closed: Callable[[str], None],
         on_news: "Callable[[EngineLink, News], None]",
+        revision: str,
     ) -> None:
+        self.revision = revision  # of its worker's pod
         self.info = info  # when an output is delivered, this names the weights that computed it
         self._former_fingerprints: deque[str] = deque(maxlen=MAX_FORMER_FINGERPRINTS)  # before live updates
         self.max_tokens = min(info.model.context_length, info.max_total_num_tokens)  # of a prompt and its answer

@@ -23,6 +23,7 @@ class Affinity:
     """Shared by requests that have KV in common. Each goes where the one before it went, as long as it can."""
 
     only_prefills: bool = False  # no answer is wanted, so KV need not move
+    wants_canary: bool = False
     dp_rank: int | None = None
     prefill_dp_rank: int | None = None
     answerer: EngineLink | None = None

@@ -36,6 +36,7 @@ class WorkerSpec:
     expected_role: Role | None = None
     bootstrap_port: int | None = None  # overrides the engine's own, which a port mapping may hide
     is_own: bool = False  # this frontend is its server, and has nowhere else to go when it drains or is stuck
+    revision: str = ""
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,9 @@ class Worker:
         channel = self._owner.open_channel(endpoint)
         info = await greet(channel)
         host, owner = urlsplit(self.spec.url).hostname, self._owner
-        link = EngineLink(channel, info, host, self.spec.bootstrap_port, self._on_link_closed, owner.on_news)
+        link = EngineLink(
+            channel, info, host, self.spec.bootstrap_port, self._on_link_closed, owner.on_news, self.spec.revision
+        )
         try:
             await self._owner.prepare(link)
         except BaseException:

@@ -8,6 +8,7 @@ from typing import Literal
 from splitserve.protocol.messages import HandoffQueues, HandoffStatus
 from splitserve.protocol.tally import Tally
 from splitserve.transfer.exchange import Exchange
+from splitserve.transfer.windows import Windows
 
 LATENCY_BOUNDS_MS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
 SPEED_BOUNDS_GB_S = (0.1, 0.5, 1, 5, 10, 25, 50, 100, 200, 400)
@@ -24,7 +25,9 @@ class _Tail:
 class HandoffFigures:
     """Any thread may call `status`. The rest is for the transfer thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, windows: Windows) -> None:
+        self._windows = windows
+        self._last_failure = ""
         self._waiting: set[Exchange] = set()
         self._moving: dict[Exchange, _Tail | None] = {}
         self._num_never_paired = 0
@@ -38,11 +41,12 @@ class HandoffFigures:
         self._waiting.discard(exchange)
         self._moving[exchange] = _Tail(time.monotonic(), exchange.num_sent_bytes) if exchange.has_all_pages else None
 
-    def on_end(self, exchange: Exchange, *, has_failed: bool, was_aborted: bool) -> None:
+    def on_end(self, exchange: Exchange, error: str | None, *, was_aborted: bool) -> None:
         self._waiting.discard(exchange)
         tail = self._moving.pop(exchange, None)
         self._received_bytes.update(exchange.received_bytes)
-        if has_failed:
+        if error is not None:
+            self._last_failure = self._last_failure if was_aborted else error
             self._num_never_paired += not (exchange.is_paired or was_aborted)
         elif tail is not None:
             elapsed_s = max(time.monotonic() - tail.began_at, 1e-6)
@@ -57,6 +61,8 @@ class HandoffFigures:
             num_never_paired=self._num_never_paired,
             latency_ms=self._latency_ms.snapshot(),
             speed_gb_s=self._speed_gb_s.snapshot(),
+            last_failure=self._last_failure,
+            fallback=self._windows.fallback,
         )
 
     def _queues(self, side: Literal["send", "receive"]) -> HandoffQueues:

@@ -34,7 +34,7 @@ class PeerTransfers:
     """
 
     def __init__(self, local: LocalEnd, role: Role, listener: socket.socket | None, wake: Callable[[], None]) -> None:
-        self.figures = HandoffFigures()
+        self.figures = HandoffFigures(local.windows)
         self._prompt_side = "send" if role == "prefill" else "receive"
         self._local = local
         self._budget = ConnectionBudget.of_process()
@@ -142,5 +142,5 @@ class PeerTransfers:
         except Exception as cause:
             logger.exception("The handoff of request %r failed unexpectedly", request.rid)
             error = repr(cause)
-        self.figures.on_end(exchange, has_failed=error is not None, was_aborted=request.is_finished)
+        self.figures.on_end(exchange, error, was_aborted=request.is_finished)
         self._post(Ended(request, "peer", error, exchange.num_loaded_tokens, exchange.next_token_id, exchange.record))

@@ -68,6 +68,7 @@ class Windows:
         for slot in range(SLOTS_EACH_WAY if window else 0):
             self._outgoing.put_nowait(slot * self.slot_bytes)
             self._incoming.put_nowait((SLOTS_EACH_WAY + slot) * self.slot_bytes)
+        self.fallback = ""  # the latest reason why a peer's KV did not come by the best transport
         self._peers: dict[tuple[str, bytes], PeerWindow] = {}
 
     async def take_slot(self) -> int | None:
@@ -90,8 +91,11 @@ class Windows:
     @contextlib.asynccontextmanager
     async def reach(self, descriptions: Mapping[str, bytes]) -> AsyncIterator[PeerWindow | None]:
         """A sender's window by the first transport that works, which stays open until the block ends."""
+        if not self._transports:
+            self.fallback = "the receiver has no other transport"
         for transport in self._transports:
             if (description := descriptions.get(transport.name)) is None:
+                self.fallback = f"the sender does not offer {transport.name}"
                 continue
             if (peer := self._peers.get((transport.name, description))) is None:
                 source = asyncio.create_task(self._connect(transport, description))
@@ -128,6 +132,8 @@ class Windows:
             peer.num_failures = 0
         except TransportError as error:
             peer.num_failures += 1
+            if peer.is_given_up:
+                self.fallback = f"{peer.transport} keeps failing"
             raise HandoffError(f"{peer.transport}: {error}") from None
         finally:
             self._incoming.put_nowait(offset)
@@ -150,6 +156,7 @@ class Windows:
             source = await self._copier.run(lambda: transport.connect(description))
         except TransportError as error:
             logger.info("A peer's KV cannot come by %s: %s", transport.name, error)
+            self.fallback = f"{transport.name} does not reach the sender: {error}"
             return None
         logger.info("A peer's KV comes by %s", transport.name)
         return source
