@@ -8,7 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-OPERATOR_NEEDS = {"kopf", "kubernetes", "msgspec", "pydantic", "pyyaml", "typer"}
+OPERATOR_NEEDS = {"aiohttp", "kopf", "kubernetes", "msgspec", "prometheus-client", "pydantic", "pyyaml", "typer"}
 
 
 def requirements(image: str, pyproject: Path, extras: list[str]) -> list[str]:

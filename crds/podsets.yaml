@@ -54,6 +54,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: It has the service's rules as they were last applied, so they hold while that is paused or invalid.
             properties:
               replicas:
                 description: The number of workers. `kubectl scale` and autoscalers may change it.
@@ -65,6 +66,93 @@ spec:
                 maxLength: 1024
                 minLength: 1
                 type: string
+              rollout:
+                properties:
+                  maxSurge:
+                    description: How many pods of each role are replaced at a time.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  steps:
+                    description: A canary's shares, before it gets all traffic.
+                    items:
+                      properties:
+                        traffic:
+                          description: The percentage of requests for the new revision.
+                          maximum: 99
+                          minimum: 1
+                          type: integer
+                        hold:
+                          description: How long it keeps that share.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a duration like 90s, 10m or 1h30m
+                            rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                      required:
+                      - traffic
+                      - hold
+                      type: object
+                    maxItems: 16
+                    type: array
+                  maxErrorPercent:
+                    description: By how many points a canary's failed and resumed requests may exceed the others'.
+                    maximum: 100
+                    minimum: 0
+                    type: number
+                  maxSlowdownPercent:
+                    description: How much longer than the others a canary may take for a token.
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                  progressDeadline:
+                    description: How long a new worker may take to get ready, before the service is Stalled.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                  drainTimeout:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'How long a worker with no peer may take to finish its streams. Default: 10m.'
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                type: object
+                description: Copied from the service.
+              autoscaling:
+                type: object
+                description: Copied from the service.
+                x-kubernetes-preserve-unknown-fields: true
+              idle:
+                properties:
+                  after:
+                    description: How long no request must have come.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                  wakeTimeout:
+                    description: How long a router holds a request for a worker.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                required:
+                - after
+                type: object
+                description: Copied from the service.
+              requiresRdma:
+                description: Copied from the service.
+                type: boolean
             required:
             - replicas
             - revision

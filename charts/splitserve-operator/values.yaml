@@ -16,6 +16,18 @@ runtime:
 # Whoever may write an InferenceService can then read and change what is in them.
 allowedHostPaths: []
 
+# What else services may use: host-network, rdma, service-account=NAMESPACE/NAME and gateway=NAMESPACE/NAME.
+# A * in a name stands for any text.
+allow: []
+
+# The namespaces to watch, with a Role in each. With none, it watches the whole cluster, with a ClusterRole.
+namespaces: []
+
+# A PodMonitor for the operator's own metrics, if the cluster has the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+
 # How often every service is checked even though no event came.
 resyncSeconds: 60
 

@@ -9,7 +9,7 @@ import typer
 
 from splitserve.errors import StartupError
 from splitserve.version import __version__
-from splitserve_operator.settings import Settings
+from splitserve_operator.settings import PRIVILEGES, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -29,6 +29,9 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Defaul
 AllowedHostPaths = Annotated[
     list[str] | None,
     typer.Option("--allow-host-path", help="A folder of the nodes that services may mount. Repeatable."),
+]
+Allowed = Annotated[
+    list[str] | None, typer.Option("--allow", help=f"What else services may use: {PRIVILEGES}. Repeatable.")
 ]
 
 
@@ -88,12 +91,13 @@ def render(
     runtime_image: RuntimeImage = Settings.runtime_image,
     accelerator: DefaultAccelerator = Accelerator.gpu,
     allowed_host_paths: AllowedHostPaths = None,
+    allowed: Allowed = None,
 ) -> None:
     """Print the objects that the operator would create."""
     from splitserve_operator.local.render import render
     from splitserve_operator.resource.files import read_services
 
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()))
+    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
     sys.stdout.write(render(read_services(file, settings), settings))
 
 
@@ -104,6 +108,7 @@ def plan(
     runtime_image: RuntimeImage = Settings.runtime_image,
     accelerator: DefaultAccelerator = Accelerator.gpu,
     allowed_host_paths: AllowedHostPaths = None,
+    allowed: Allowed = None,
 ) -> None:
     """Print what an edit will restart, and the peak number of GPUs."""
     from splitserve_operator.inspection.preview import preview
@@ -111,7 +116,7 @@ def plan(
 
     if file == old_file == "-":
         raise StartupError("only one of --file and --from can be standard input")
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()))
+    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
     old = read_services(old_file, settings, may_be_empty=True)
     sys.stdout.write(preview(old, read_services(file, settings, may_be_empty=bool(old)), settings))
 
@@ -154,14 +159,21 @@ def operator(
     lease_namespace: Annotated[str, typer.Option(help="Where the Lease is that lets one operator act at a time.")],
     accelerator: DefaultAccelerator = Accelerator.gpu,
     allowed_host_paths: AllowedHostPaths = None,
+    allowed: Allowed = None,
     resync_seconds: Annotated[float, typer.Option(min=1, help="How often every service is checked anyway.")] = 60,
     health_url: Annotated[str | None, typer.Option(help="Where to answer probes: http://HOST:PORT/PATH.")] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Where to serve /metrics.")] = None,
+    namespaces: Annotated[
+        list[str] | None, typer.Option("--namespace", help="One to watch. Repeatable. Default: all.")
+    ] = None,
 ) -> None:
     """Run the Kubernetes operator."""
-    from splitserve_operator.controller.process import run_operator
+    from splitserve_operator.controller.process import ProcessOptions, run_operator
 
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()))
-    run_operator(settings, lease_namespace=lease_namespace, resync_s=resync_seconds, health_url=health_url)
+    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
+    run_operator(
+        settings, ProcessOptions(lease_namespace, tuple(namespaces or ()), resync_seconds, health_url, metrics_port)
+    )
 
 
 def main() -> None:

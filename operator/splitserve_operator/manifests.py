@@ -11,7 +11,9 @@ GROUP = "splitserve.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
-# Every kind that a service is made of.
+CONTAINER = "splitserve"  # of workers and routers
+
+# Every kind that a service is made of, in any cluster.
 API_VERSIONS = {
     "PodSet": API_VERSION,
     "ControllerRevision": "apps/v1",
@@ -26,6 +28,9 @@ API_VERSIONS = {
     "PodDisruptionBudget": "policy/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
 }
+# Those that a cluster may lack.
+OPTIONAL_API_VERSIONS = {"HTTPRoute": "gateway.networking.k8s.io/v1", "PodMonitor": "monitoring.coreos.com/v1"}
+KUEUE_GROUP = "kueue.x-k8s.io"
 
 
 def dig(value: Any, *path: str, default: Any = None) -> Any:
@@ -49,6 +54,11 @@ def condition_of(manifest: Manifest, condition_type: str) -> Manifest:
     """The status condition of that type, or an empty one."""
     conditions = dig(manifest, "status", "conditions", default=[])
     return next((condition for condition in conditions if condition["type"] == condition_type), {})
+
+
+def container_status(pod: Manifest) -> Manifest:
+    statuses = dig(pod, "status", "containerStatuses", default=[])
+    return next((status for status in statuses if status["name"] == CONTAINER), {})
 
 
 def is_terminating(manifest: Manifest) -> bool:

@@ -10,7 +10,7 @@ import pytest
 from splitserve_operator.controller import lease as lease_module
 from splitserve_operator.controller.api import REQUEST_TIMEOUT_S, ApiError
 from splitserve_operator.controller.lease import DURATION_S, Lease
-from splitserve_operator.controller.queue import Key, WorkQueue
+from splitserve_operator.controller.queue import Cause, Key, WorkQueue
 
 A, B = Key("default", "a"), Key("default", "b")
 
@@ -29,19 +29,19 @@ def run_queue(handle, scenario):
 def test_events_during_a_run_make_one_more_run_and_never_a_parallel_one():
     started, finish = asyncio.Queue(), asyncio.Event()
 
-    async def handle(key):
+    async def handle(key, cause):
         started.put_nowait(key)
         await finish.wait()
 
     async def scenario(queue):
-        queue.add(A)
+        queue.add(A, Cause.CHANGE)
         assert await started.get() == A
         for key in (A, A, A, B):
-            queue.add(key)
+            queue.add(key, Cause.CHANGE)
         assert await started.get() == B
         finish.set()
         assert await started.get() == A
-        queue.add(B)
+        queue.add(B, Cause.CHANGE)
         assert await started.get() == B
 
     run_queue(handle, scenario)
@@ -50,7 +50,7 @@ def test_events_during_a_run_make_one_more_run_and_never_a_parallel_one():
 def test_a_failure_is_retried_and_a_recheck_is_kept():
     outcomes, done = [ApiError(500, "etcd is away"), KeyError("a bug"), 0.01], asyncio.Event()
 
-    async def handle(key):
+    async def handle(key, cause):
         if not outcomes:
             return done.set()
         if isinstance(outcome := outcomes.pop(0), Exception):
@@ -58,7 +58,7 @@ def test_a_failure_is_retried_and_a_recheck_is_kept():
         return outcome
 
     async def scenario(queue):
-        queue.add(A)
+        queue.add(A, Cause.CHANGE)
         await done.wait()
 
     run_queue(handle, scenario)

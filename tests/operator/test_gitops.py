@@ -24,7 +24,7 @@ ARGO_PATCH = Path(__file__).parents[2] / "examples/argocd/argocd-cm.yaml"
 roles = st.fixed_dictionaries(
     {
         "replicas": st.integers(0, 3),
-        "options": st.sampled_from([{}, {"page-size": 32}, {"page_size": "32"}]),
+        "options": st.sampled_from([{}, {"max-sessions": 32}, {"max_sessions": "32"}]),
         "pod": st.sampled_from([{}, {}, {"resources": {"limits": {GPU: 2}}}]),
     }
 )
@@ -34,7 +34,7 @@ resources = st.builds(
 
 
 def count_gpus(cluster):
-    return sum(pod["spec"]["containers"][0]["resources"]["limits"][GPU] for pod in cluster.of_kind("Pod"))
+    return sum(pod["spec"]["containers"][0]["resources"]["limits"].get(GPU, 0) for pod in cluster.of_kind("Pod"))
 
 
 def predicted_gpus(text):
@@ -130,6 +130,7 @@ def test_each_turn_of_events_is_recorded_once(monkeypatch):
     cluster.run(100)
     assert events == [
         ("Normal", "Starting"),
+        ("Normal", "Testing"),
         ("Normal", "Complete"),
         ("Normal", "RollingOut"),
         ("Warning", "ImagePullFailed"),

@@ -32,9 +32,11 @@ def test_status_says_which_pod_is_in_trouble_and_that_the_others_serve():
     cluster = SimulatedCluster(service_resource(prefill=None)).run_until_ready()
     cluster.edit(service_resource(prefill=None, runtime={"image": BROKEN_IMAGE}))
     assert "no operator has seen its latest edit" in read_status(Reader(cluster), cluster.resource)
-    headline, serving, _, *rows = read_status(Reader(cluster.run(30)), cluster.resource).splitlines()
+    headline, serving, first, second, _, *rows = read_status(Reader(cluster.run(30)), cluster.resource).splitlines()
     assert headline.startswith("chat: Stalled (ImagePullFailed): pod chat-decode-")
     assert serving == "Serving at http://chat.default.svc"
+    shares = sorted(line.partition(": ")[2] for line in (first, second))
+    assert shares == ["Accepted, with 100% of the requests", "Untested, with 0% of the requests"]
     assert sorted(row.split()[5] for row in rows) == ["ImagePullFailed:", "ready"]
     with pytest.raises(StartupError, match="no InferenceService named chta; it has chat"):
         find_services(Reader(cluster), "default", "chta")

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from service_resources import service_resource
-from simulated_cluster import SimulatedCluster
+from simulated_cluster import SimulatedCluster, revision_of
 from splitserve.launch import router, serve
 from splitserve.options import RouterOptions, ServeOptions, from_namespace
 from splitserve.protocol.service import ServiceState
@@ -116,7 +116,11 @@ def test_the_router_is_told_where_to_look_and_finds_the_running_workers_there():
     evicted["status"] = {"phase": "Failed", "podIP": "10.0.0.3"}
     expected = {
         "served_model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "workers": [{"url": "http://10.0.0.2:30000", "terminating": True}, {"url": "http://[fd00::1]:30000"}],
+        "workers": [
+            {"url": "http://10.0.0.2:30000", "terminating": True, "revision": revision_of(draining)},
+            {"url": "http://[fd00::1]:30000", "revision": revision_of(running)},
+        ],
+        "trial": {"untested": sorted(set(map(revision_of, pods)))},
     }
     assert service_state(config_map, pods) == msgspec.convert(expected, ServiceState)
 

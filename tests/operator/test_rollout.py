@@ -8,7 +8,7 @@ from simulated_cluster import BROKEN_IMAGE, GPU, SimulatedCluster, is_ready, rev
 from splitserve_operator.planning.actions import Create, Delete
 from splitserve_operator.settings import Settings
 
-NEW_OPTIONS = {"options": {"page-size": 32}}
+NEW_OPTIONS = {"options": {"max-sessions": 32}}
 
 
 def sized(num_prefill, num_decode, **sections):
@@ -80,7 +80,13 @@ def test_pods_that_die_at_once_are_remade_with_a_backoff_and_their_cause_is_repo
     cluster = SimulatedCluster(sized(0, 1))
     cluster.after_each_action = lambda _: [cluster.evict(pod) for pod in cluster.pods()]
     cluster.run(60)
-    assert sum(isinstance(each, Create) and each.manifest["kind"] == "Pod" for each in cluster.actions) == 7
+    assert (
+        sum(
+            isinstance(each, Create) and each.manifest["kind"] == "Pod" and role_of(each.manifest) == "decode"
+            for each in cluster.actions
+        )
+        == 7
+    )
     assert "(Evicted): The node was low on memory." in cluster.condition("Ready")["message"]
 
 

@@ -2,25 +2,41 @@
 
 from collections import Counter
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from service_resources import service_resource
-from simulated_cluster import BROKEN_IMAGE, DRAIN_S, SimulatedCluster, is_ready, revision_of, role_of, slot_of
+from simulated_cluster import (
+    BROKEN_IMAGE,
+    CUT_OFF_IMAGE,
+    DRAIN_S,
+    FAULTY_IMAGE,
+    SimulatedCluster,
+    image_of,
+    is_ready,
+    kv_layout_of,
+    revision_of,
+    role_of,
+    slot_of,
+)
 from splitserve_operator.manifests import name_of
-from splitserve_operator.planning.actions import Delete
-from splitserve_operator.planning.observed import Observed
+from splitserve_operator.planning.actions import Create, Delete
 from splitserve_operator.planning.plan import plan
 
 ROLES = ("prefill", "decode")
 MAX_REPLICAS = 3
+BAD_IMAGES = (BROKEN_IMAGE, CUT_OFF_IMAGE, FAULTY_IMAGE)
+STEPS = [[], [{"traffic": 10, "hold": "20s"}], [{"traffic": 30, "hold": "10s"}, {"traffic": 70, "hold": "10s"}]]
 counts = st.integers(0, MAX_REPLICAS)
 events = st.one_of(
-    st.tuples(st.just("image"), st.sampled_from(["first", "second", "third", BROKEN_IMAGE])),
+    st.tuples(st.just("image"), st.sampled_from(["first", "second", "third", *BAD_IMAGES])),
+    st.tuples(st.just("steps"), st.sampled_from(STEPS)),
+    st.tuples(st.just("page size"), st.sampled_from([16, 32])),
+    st.tuples(st.just("branch"), st.sampled_from(["b" * 40, "c" * 40, None])),
     st.tuples(st.just("replicas"), st.sampled_from(ROLES), counts),
     st.tuples(st.just("scale"), st.sampled_from(ROLES), counts),
     st.tuples(st.sampled_from(["evict", "vanish"]), st.integers(0, 11)),
-    st.tuples(st.just("run"), st.sampled_from([5, 20, 60])),
+    st.tuples(st.just("run"), st.sampled_from([5, 20, 60, 120])),
     st.tuples(st.just("die after"), st.integers(0, 3)),
     st.tuples(st.just("tick")),
     st.tuples(st.just("paused"), st.booleans()),
@@ -29,7 +45,8 @@ events = st.one_of(
 
 
 class Scenario:
-    def __init__(self, num_prefill, num_decode, num_spare):
+    def __init__(self, num_prefill, num_decode, num_spare, steps):
+        self.steps, self.page_size = steps, 16
         self.image, self.declared = "first", {"prefill": num_prefill, "decode": num_decode}
         self.is_paused, self.surge = False, 1
         self.cluster = SimulatedCluster(self.resource(), num_gpus=num_prefill + num_decode + num_spare)
@@ -39,7 +56,10 @@ class Scenario:
     def resource(self):
         roles = {role: {"replicas": count} for role, count in self.declared.items()}
         return service_resource(
-            runtime={"image": self.image}, rollout={"maxSurge": self.surge}, paused=self.is_paused, **roles
+            runtime={"image": self.image, "options": {"page-size": self.page_size}},
+            rollout={"maxSurge": self.surge, "steps": self.steps},
+            paused=self.is_paused,
+            **roles,
         )
 
     def slots(self):
@@ -61,6 +81,14 @@ class Scenario:
             case "surge", surge:
                 self.surge = surge
                 cluster.edit(self.resource())
+            case "steps", steps:
+                self.steps = steps
+                cluster.edit(self.resource())
+            case "page size", page_size:
+                self.page_size = page_size
+                cluster.edit(self.resource())
+            case "branch", commit:
+                cluster.branch_head = commit
             case "scale", role, count:
                 cluster.scale(role, count)
             case "evict", index if pods:
@@ -70,8 +98,9 @@ class Scenario:
             case "run", seconds:
                 cluster.run(seconds)
             case "die after", num_actions:
-                observed = Observed(list(cluster.objects.values()), cluster.now, b"")
-                for action in plan(cluster.resource, observed, cluster.settings).actions[:num_actions]:
+                for action in plan(cluster.resource, cluster.observe(cluster.now), cluster.settings).actions[
+                    :num_actions
+                ]:
                     cluster.perform(action, cluster.now)
             case ("tick",):
                 cluster.tick()
@@ -84,27 +113,41 @@ class Scenario:
 
         pod = action.manifest
         was_ready = {"type": "Ready", "status": "True"} in pod.get("status", {}).get("conditions", [])
-        if isinstance(action, Delete) and was_ready and (role_of(pod), slot_of(pod)) in self.slots():
+        trial = cluster.state.trial
+        had_traffic = was_ready and revision_of(pod) not in trial.untested
+        if isinstance(action, Delete) and had_traffic and (role_of(pod), slot_of(pod)) in self.slots():
             down = self.slots() - {(role_of(each), slot_of(each)) for each in cluster.pods() if is_ready(each)}
             if (role_of(pod), slot_of(pod)) in down:
                 assert len(down) == 1, "a slot was given up while another was down"
 
+        if isinstance(action, Create) and pod["kind"] == "Pod" and role_of(pod) in ROLES:
+            phases = {each["revision"]: each["phase"] for each in cluster.resource["status"].get("revisions", [])}
+            is_held_back = revision_of(pod) in trial.untested + trial.canary
+            assert is_held_back or phases[revision_of(pod)] == "Accepted", "routers would trust a new revision"
+
 
 @settings(max_examples=100, deadline=None, suppress_health_check=[HealthCheck.too_slow])
-@given(counts, counts, st.integers(0, 2), st.lists(events, max_size=16))
-def test_any_history_keeps_ranks_unique_and_ends_on_the_last_good_edit(num_prefill, num_decode, num_spare, history):
-    scenario = Scenario(num_prefill, num_decode, num_spare)
+@given(counts, counts, st.integers(0, 2), st.sampled_from(STEPS), st.lists(events, max_size=16))
+@example(1, 2, 1, [], [("image", "second"), ("scale", "prefill", 3), ("replicas", "decode", 3)])
+@example(2, 3, 1, STEPS[2], [("vanish", 4), ("tick",), ("page size", 32)])
+def test_any_history_keeps_ranks_unique_and_ends_on_the_last_good_edit(
+    num_prefill, num_decode, num_spare, steps, history
+):
+    scenario = Scenario(num_prefill, num_decode, num_spare, steps)
     cluster = scenario.cluster
     for event in history:
         scenario.play(event)
     scenario.play(("paused", False))
-    if scenario.image == BROKEN_IMAGE:
+    cluster.branch_head = cluster.branch_head or "d" * 40
+    if scenario.image in BAD_IMAGES:
         scenario.play(("image", "second"))
     cluster.settle(cluster.now)
     cluster.num_gpus = max(cluster.num_gpus, len(scenario.slots()))
 
     cluster.run_until_ready()
     assert sorted((role_of(pod), slot_of(pod)) for pod in cluster.pods()) == sorted(scenario.slots())
-    assert all(is_ready(pod) and pod["spec"]["containers"][0]["image"] == scenario.image for pod in cluster.pods())
+    assert all(is_ready(pod) and image_of(pod) == scenario.image for pod in cluster.pods())
+    assert cluster.serving_pods() == cluster.pods()
+    assert len({tuple(kv_layout_of(pod)) for pod in cluster.pods()}) <= 1
     num_actions = len(cluster.run(DRAIN_S).actions)  # Ready does not wait for pods that are leaving
     assert cluster.run(20).actions[num_actions:] == []

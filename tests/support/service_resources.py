@@ -44,6 +44,25 @@ AGAINST_THE_SCHEMA = {
         service_resource(decode={"pod": {"resources": {"limits": {"cpu": 0.5}}}}),
         "spec.decode.pod.resources.limits.cpu",
     ),
+    "count and autoscaler": (service_resource(decode={"replicas": 1, "autoscaling": {"max": 2}}), "spec.decode"),
+    "no ceiling": (service_resource(decode={"autoscaling": {"min": 2}}), "spec.decode.autoscaling"),
+    "floor above ceiling": (service_resource(decode={"autoscaling": {"min": 3, "max": 2}}), "spec.decode.autoscaling"),
+    "two autoscalers": (
+        service_resource(prefill={"autoscaling": {"external": True, "max": 2}}),
+        "spec.prefill.autoscaling",
+    ),
+    "the other role's signal": (
+        service_resource(prefill={"autoscaling": {"max": 2, "kvUsage": 0.5}}),
+        "spec.prefill.autoscaling.kvUsage",
+    ),
+    "no KV at all": (
+        service_resource(decode={"autoscaling": {"max": 2, "kvUsage": 0}}),
+        "spec.decode.autoscaling.kvUsage",
+    ),
+    "all traffic as a step": (
+        service_resource(rollout={"steps": [{"traffic": 100, "hold": "1m"}]}),
+        "spec.rollout.steps[0].traffic",
+    ),
     "long name": (service_resource("a" * 37), "metadata.name"),
     "name with a dot": (service_resource("llama-3.1"), "metadata.name"),
 }

@@ -1,15 +1,23 @@
-"""A scheduler, kubelets and a Deployment controller around the in-memory cluster, on a clock that the test turns."""
+"""A scheduler, kubelets, a hub and a router around the in-memory cluster, on a clock that the test turns."""
 
+import dataclasses
+import math
 from datetime import UTC, datetime, timedelta
 
+from splitserve.protocol.report import Durations, Probe, RouterReport, Score
 from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.manifests import condition_of, is_terminating, label_of, name_of, seconds_since, timestamp
+from splitserve_operator.objects.router import state_in
 from splitserve_operator.planning.actions import Create, Delete
+from splitserve_operator.planning.reports import DemandLog, Reports
 from splitserve_operator.settings import Settings
 
 TICK_S = 5
 DRAIN_S = 10
 BROKEN_IMAGE = "broken"
+CUT_OFF_IMAGE = "cut-off"  # it serves, but no KV moves through it
+FAULTY_IMAGE = "faulty"  # a tenth of its streams have to be resumed
+SLOW_IMAGE = "slow"
 GPU = "nvidia.com/gpu"
 
 
@@ -29,6 +37,18 @@ def revision_of(pod):
     return label_of(pod, "splitserve.dev/revision")
 
 
+def image_of(pod):
+    return pod["spec"]["containers"][0]["image"]
+
+
+def kv_layout_of(pod):
+    return [
+        word
+        for word in pod["spec"]["containers"][0]["args"]
+        if word.startswith(("--model-path", "--revision", "--page-size"))
+    ]
+
+
 class SimulatedCluster(MemoryCluster):
     def __init__(self, resource, num_gpus=100, settings=Settings(), load_s=20):  # noqa: B008
         super().__init__(resource, settings, entropy=b"test")
@@ -37,9 +57,63 @@ class SimulatedCluster(MemoryCluster):
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.actions = []
         self.after_each_action = lambda action: None
+        self.branch_head = "a" * 40  # None while the hub is away
+        self.missing_apis = ()
+        self.router_failure = None
+        self.loads = {}
+        self.last_request_at = None
+        self._router_started_at = self.now
+        self._demands = DemandLog()
+
+    @property
+    def state(self):
+        return state_in(self.objects.get(("ConfigMap", "chat")))
+
+    def serving_pods(self):
+        """Those that a router would give requests to."""
+        trial, ready = self.state.trial, list(filter(is_ready, self.pods()))
+        held_back = trial.untested + (() if trial.percent else trial.canary)
+        return [pod for pod in ready if revision_of(pod) not in held_back] or ready
+
+    def observe(self, now):
+        reports = Reports([] if self.router_failure else [self._report()], self.router_failure, self._demands.demands)
+        return dataclasses.replace(super().observe(now), reports=reports, missing_apis=self.missing_apis)
+
+    def resolve(self, pod):
+        ended = (
+            {"exitCode": 0, "message": self.branch_head} if self.branch_head else {"exitCode": 1, "message": "no hub"}
+        )
+        container = {"name": "splitserve", "state": {"terminated": ended}, "restartCount": 2}
+        pod["status"] = {"phase": "Succeeded" if self.branch_head else "Running", "containerStatuses": [container]}
+
+    def _report(self):
+        trial, ready = self.state.trial, list(filter(is_ready, self.pods()))
+        probes = {}
+        for pod in (pod for pod in ready if revision_of(pod) in trial.untested):
+            peers = [
+                each for each in ready if role_of(each) != role_of(pod) and kv_layout_of(each) == kv_layout_of(pod)
+            ]
+            outcome = "alone" if not peers else "failed" if image_of(pod) == CUT_OFF_IMAGE else "moved"
+            probes[revision_of(pod)] = Probe(outcome=outcome, transport="tcp", detail="simulated")
+        images = {image_of(pod) for pod in ready if revision_of(pod) in trial.canary}
+
+        def score(num_resumed, token_s):
+            durations = Durations(count=100, log_sum=100 * math.log(token_s))
+            return Score(num_requests=100, num_resumed=num_resumed, first_token=durations, next_token=durations)
+
+        return RouterReport(
+            uptime_s=(self.now - self._router_started_at).total_seconds(),
+            quiet_s=self.last_request_at and (self.now - self.last_request_at).total_seconds(),
+            loads=self.loads,
+            probes=probes,
+            round=trial.round,
+            canary=score(10 * (FAULTY_IMAGE in images), 0.03 if SLOW_IMAGE in images else 0.011),
+            others=score(0, 0.01),
+        )
 
     def pods(self, role=None):
-        return [pod for pod in self.of_kind("Pod") if not is_terminating(pod) and role in (None, role_of(pod))]
+        roles = (role,) if role else ("prefill", "decode")
+        return [pod for pod in self.of_kind("Pod") if not is_terminating(pod) and role_of(pod) in roles]
 
     def names(self, role=None):
         return sorted(map(name_of, self.pods(role)))
@@ -91,6 +165,9 @@ class SimulatedCluster(MemoryCluster):
 
     def tick(self):
         self.now += timedelta(seconds=TICK_S)
+        self._demands.add(self.now, self.observe(self.now).reports.latest)
+        for pod in self.pods("resolver"):
+            self.resolve(pod)
         for pod in self.of_kind("Pod"):
             if is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], self.now) >= 0:
                 del self.objects["Pod", name_of(pod)]

@@ -5,4 +5,4 @@ metadata:
   name: {{ .Release.Name | quote }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
-  {{- pick .Values "model" "runtime" "prefill" "decode" "router" "rollout" "network" "paused" | toYaml | nindent 2 }}
+  {{- pick .Values "model" "runtime" "prefill" "decode" "router" "rollout" "idle" "scheduling" "network" "monitoring" "paused" | toYaml | nindent 2 }}

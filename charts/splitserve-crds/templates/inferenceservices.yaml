@@ -67,13 +67,14 @@ spec:
               model:
                 properties:
                   uri:
-                    description: 'Where the weights are: hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH.'
+                    description: 'Where the weights are: hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH.'
                     maxLength: 1024
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH, with no .. in it
-                      rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?|pvc://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
+                    - message: must be hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH, with no .. in
+                        it
+                      rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
                         && !(self + '/').contains('/../')
                   revision:
                     maxLength: 1024
@@ -95,7 +96,18 @@ spec:
                     required: &id001
                     - name
                     type: object
-                    description: A Secret whose entries become the workers' environment, such as HF_TOKEN and HF_ENDPOINT.
+                    description: A Secret whose entries become the workers' environment, such as HF_TOKEN. Its ca.crt is trusted.
+                  cache:
+                    properties:
+                      claimName:
+                        description: A claim that all workers can write to.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    required:
+                    - claimName
+                    type: object
+                    description: Keeps downloads and compiled kernels between pods.
                 required:
                 - uri
                 type: object
@@ -208,9 +220,59 @@ spec:
                         type: object
                         additionalProperties:
                           type: string
+                      serviceAccountName:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The operator's chart must allow it.
+                      hostNetwork:
+                        description: For workers. The operator's chart must allow it.
+                        type: boolean
+                      patch:
+                        description: Further fields of the pod's spec, merged last.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: Changes to this role's pods.
+                  autoscaling:
+                    properties:
+                      min:
+                        description: The fewest workers.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      max:
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        description: The most workers.
+                      scaleInAfter:
+                        description: How long fewer workers must have been enough, before some are removed.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration like 90s, 10m or 1h30m
+                          rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                      external:
+                        description: An HPA or KEDA drives the PodSet.
+                        type: boolean
+                      queuedTokens:
+                        description: The prompt tokens that should wait at each worker, on average.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'give either max, which must be at least min, or external: true and nothing else'
+                      rule: 'has(self.external) && self.external ? !(has(self.min) || has(self.max) || has(self.scaleInAfter)
+                        || has(self.queuedTokens)) : has(self.max) && (!has(self.min) || self.min <= self.max)'
+                    description: Follow the tokens that wait.
                 type: object
+                x-kubernetes-validations:
+                - message: replicas and autoscaling exclude each other, or Git and the autoscaler would undo each other's
+                    work
+                  rule: '!(has(self.replicas) && has(self.autoscaling))'
                 description: Workers that read prompts. Without them, decode serves alone.
               decode:
                 properties:
@@ -284,9 +346,60 @@ spec:
                         type: object
                         additionalProperties:
                           type: string
+                      serviceAccountName:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The operator's chart must allow it.
+                      hostNetwork:
+                        description: For workers. The operator's chart must allow it.
+                        type: boolean
+                      patch:
+                        description: Further fields of the pod's spec, merged last.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: Changes to this role's pods.
+                  autoscaling:
+                    properties:
+                      min:
+                        description: The fewest workers.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      max:
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        description: The most workers.
+                      scaleInAfter:
+                        description: How long fewer workers must have been enough, before some are removed.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration like 90s, 10m or 1h30m
+                          rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                      external:
+                        description: An HPA or KEDA drives the PodSet.
+                        type: boolean
+                      kvUsage:
+                        description: The share of each worker's KV pool that requests should need, on average.
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'give either max, which must be at least min, or external: true and nothing else'
+                      rule: 'has(self.external) && self.external ? !(has(self.min) || has(self.max) || has(self.scaleInAfter)
+                        || has(self.kvUsage)) : has(self.max) && (!has(self.min) || self.min <= self.max)'
+                    description: Follow the use of the KV pools.
                 type: object
+                x-kubernetes-validations:
+                - message: replicas and autoscaling exclude each other, or Git and the autoscaler would undo each other's
+                    work
+                  rule: '!(has(self.replicas) && has(self.autoscaling))'
                 description: Workers that generate answers.
               router:
                 properties:
@@ -323,6 +436,16 @@ spec:
                     - name
                     type: object
                     description: The bearer key that clients must send.
+                  tlsSecretRef:
+                    properties:
+                      name:
+                        description: The name of a Secret in the service's namespace.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    required: *id001
+                    type: object
+                    description: A Secret with tls.crt and tls.key.
                   pod:
                     properties:
                       resources:
@@ -384,6 +507,18 @@ spec:
                         type: object
                         additionalProperties:
                           type: string
+                      serviceAccountName:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The operator's chart must allow it.
+                      hostNetwork:
+                        description: For workers. The operator's chart must allow it.
+                        type: boolean
+                      patch:
+                        description: Further fields of the pod's spec, merged last.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: Changes to the routers' pods.
                 type: object
@@ -394,6 +529,39 @@ spec:
                     description: How many pods of each role are replaced at a time.
                     maximum: 1000
                     minimum: 1
+                    type: integer
+                  steps:
+                    description: A canary's shares, before it gets all traffic.
+                    items:
+                      properties:
+                        traffic:
+                          description: The percentage of requests for the new revision.
+                          maximum: 99
+                          minimum: 1
+                          type: integer
+                        hold:
+                          description: How long it keeps that share.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a duration like 90s, 10m or 1h30m
+                            rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                      required:
+                      - traffic
+                      - hold
+                      type: object
+                    maxItems: 16
+                    type: array
+                  maxErrorPercent:
+                    description: By how many points a canary's failed and resumed requests may exceed the others'.
+                    maximum: 100
+                    minimum: 0
+                    type: number
+                  maxSlowdownPercent:
+                    description: How much longer than the others a canary may take for a token.
+                    maximum: 1000000
+                    minimum: 0
                     type: integer
                   progressDeadline:
                     description: How long a new worker may take to get ready, before the service is Stalled.
@@ -413,13 +581,105 @@ spec:
                       rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
                 type: object
                 description: How workers are replaced.
+              idle:
+                properties:
+                  after:
+                    description: How long no request must have come.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                  wakeTimeout:
+                    description: How long a router holds a request for a worker.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration like 90s, 10m or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,1}h)?([1-9][0-9]{0,3}m)?([1-9][0-9]{0,4}s)?$')
+                required:
+                - after
+                type: object
+                description: Stop all workers while no request comes.
+              scheduling:
+                properties:
+                  queue:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: The Kueue LocalQueue that admits the workers.
+                type: object
+                description: How workers get their nodes.
               network:
                 properties:
                   isolate:
                     description: Let only the service's own pods reach the workers' engines and KV.
                     type: boolean
+                  gatewayRef:
+                    properties:
+                      name:
+                        description: The Gateway's name.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      namespace:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: 'Default: the service''s.'
+                      sectionName:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: 'One of its listeners. Default: all.'
+                      hostnames:
+                        description: 'The hosts that lead to this service. Default: all.'
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        type: array
+                    required:
+                    - name
+                    type: object
+                    description: Make an HTTPRoute from this Gateway.
+                  rdma:
+                    properties:
+                      resource:
+                        description: The device plugin's resource, such as rdma/ib. Each worker asks for one.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      attachment:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: A NetworkAttachmentDefinition to join.
+                      required:
+                        description: Stall a revision whose KV moves by TCP.
+                        type: boolean
+                    required:
+                    - resource
+                    type: object
+                    description: Give the workers an RDMA device.
                 type: object
-                description: Who may reach the pods.
+                description: How the pods are reached, and by whom.
+              monitoring:
+                properties:
+                  podMonitor:
+                    description: Make PodMonitors for the Prometheus Operator.
+                    type: boolean
+                  labels:
+                    description: Those by which your Prometheus selects PodMonitors.
+                    type: object
+                    additionalProperties:
+                      type: string
+                required:
+                - podMonitor
+                type: object
+                description: How metrics are collected.
               paused:
                 description: Apply no edit, and let a rollout stand still.
                 type: boolean
@@ -520,6 +780,79 @@ spec:
                     type: string
                 required: *id003
                 type: object
+              revisions:
+                description: Those that are requested or still have pods.
+                items:
+                  properties:
+                    role:
+                      type: string
+                    revision:
+                      type: string
+                    phase:
+                      description: Untested until KV has moved through it, then Canary if there are steps.
+                      enum:
+                      - Untested
+                      - Canary
+                      - Accepted
+                      type: string
+                    readyReplicas:
+                      type: integer
+                    trafficPercent:
+                      description: Its share of the role's new requests.
+                      type: integer
+                    commit:
+                      type: string
+                      description: Of the model on the hub.
+                  required:
+                  - role
+                  - revision
+                  - phase
+                  - readyReplicas
+                  - trafficPercent
+                  type: object
+                type: array
+              canary:
+                properties:
+                  revisions:
+                    description: The requested ones when it began.
+                    items:
+                      type: string
+                    type: array
+                  rules:
+                    description: A hash of the rules by which it is judged.
+                    type: string
+                  step:
+                    description: The index of the step in spec.rollout.steps.
+                    type: integer
+                  since:
+                    type: string
+                    description: Since when it has had the step's whole share.
+                  failure:
+                    type: string
+                    description: Why it has lost its traffic.
+                required:
+                - revisions
+                - rules
+                - step
+                type: object
+              transports:
+                description: How KV moves from prefill to decode.
+                items:
+                  properties:
+                    name:
+                      description: cuda_ipc, nixl, mooncake or tcp.
+                      type: string
+                    reason:
+                      description: Why no better one is in use.
+                      type: string
+                  required:
+                  - name
+                  - reason
+                  type: object
+                type: array
+              idle:
+                description: The workers are stopped until a request comes.
+                type: boolean
             type: object
             default: {}
         x-kubernetes-validations:

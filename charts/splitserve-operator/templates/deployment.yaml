@@ -36,11 +36,19 @@ spec:
             - --lease-namespace={{ .Release.Namespace }}
             - --resync-seconds={{ int .Values.resyncSeconds }}
             - --health-url=http://0.0.0.0:8080/health
+            - --metrics-port=8081
+            {{- range .Values.namespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- range .Values.allow }}
+            - {{ printf "--allow=%s" . | replace "$" "$$" | quote }}
+            {{- end }}
             {{- range .Values.allowedHostPaths }}
             - {{ printf "--allow-host-path=%s" . | replace "$" "$$" | quote }}
             {{- end }}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
           startupProbe:
             httpGet: {path: /health, port: health}
             periodSeconds: 2

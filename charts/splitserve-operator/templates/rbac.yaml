@@ -1,14 +1,19 @@
-# The names are fixed, so that Helm refuses a second release: two operators would each hold their own Lease.
+# The names are fixed, so that Helm refuses a second release for the same namespaces: each would hold its own Lease.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: splitserve-operator
   namespace: {{ .Release.Namespace }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
+{{- $kind := ternary "Role" "ClusterRole" (ne $namespace "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
   name: splitserve-operator
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
 rules:
   - apiGroups: [splitserve.dev]
     resources: [inferenceservices]
@@ -19,6 +24,9 @@ rules:
   # The operator sets no finalizer. That right is what lets an ownerReference block its owner's deletion.
   - apiGroups: [splitserve.dev]
     resources: [inferenceservices/status, inferenceservices/finalizers, podsets/status, podsets/finalizers]
+    verbs: [update]
+  - apiGroups: [splitserve.dev]
+    resources: [podsets/scale]
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
@@ -44,17 +52,27 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [httproutes]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [monitoring.coreos.com]
+    resources: [podmonitors]
+    verbs: [get, list, create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, list, watch, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
   name: splitserve-operator
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: splitserve-operator}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: splitserve-operator}
 subjects:
-  - {kind: ServiceAccount, name: splitserve-operator, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: splitserve-operator, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -1,26 +1,33 @@
 """The few blocking calls that the operator makes to the API server, on plain JSON and each with a deadline."""
 
 import json
+import re
 from typing import Any
+from urllib.parse import quote
 
 from kubernetes import client, config, dynamic
 from kubernetes.client.exceptions import ApiException
-from kubernetes.dynamic.exceptions import ResourceNotFoundError
 from urllib3.exceptions import HTTPError
 
 from splitserve.errors import StartupError
-from splitserve_operator.manifests import API_VERSION, API_VERSIONS, Manifest, name_of
+from splitserve_operator.controller.metrics import API_REQUESTS
+from splitserve_operator.manifests import API_VERSION, API_VERSIONS, CONTAINER, OPTIONAL_API_VERSIONS, Manifest, name_of
 
 FIELD_MANAGER = "splitserve"
 REQUEST_TIMEOUT_S = 10
 _PAGE_SIZE = 500
-_KINDS = API_VERSIONS | {"InferenceService": API_VERSION, "Event": "v1", "Lease": "coordination.k8s.io/v1"}
+_KINDS = (
+    API_VERSIONS
+    | OPTIONAL_API_VERSIONS
+    | {"InferenceService": API_VERSION, "Event": "v1", "Lease": "coordination.k8s.io/v1"}
+)
 
 
 class ApiError(StartupError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after_s: float = 0.0) -> None:
         super().__init__(message)
         self.status = status  # 0 if no answer came
+        self.retry_after_s = retry_after_s  # that a server which throttles has asked for
 
 
 class Api:
@@ -28,24 +35,21 @@ class Api:
         """Connect with the pod's service account or else the kubeconfig."""
         try:
             self._client = dynamic.DynamicClient(_load_credentials())
-            self._resources = {
-                kind: self._client.resources.get(api_version=version, kind=kind) for kind, version in _KINDS.items()
-            }
-        except ResourceNotFoundError:
-            raise StartupError("the cluster lacks Splitserve's CRDs; install the chart splitserve-crds") from None
         except (config.ConfigException, ApiException, HTTPError) as error:
             raise StartupError(f"cannot reach a Kubernetes cluster: {str(error).splitlines()[0]}") from None
+        if not self.has_api(API_VERSION):
+            raise StartupError("the cluster lacks Splitserve's CRDs; install the chart splitserve-crds")
+
+    def has_api(self, group_or_version: str, kind: str | None = None) -> bool:
+        """A group's kinds are installed one by one, so it may have some and lack `kind`."""
+        found = self._find(f"/apis/{group_or_version}")
+        return found is not None and (kind is None or any(each["kind"] == kind for each in found["resources"]))
 
     def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
-        try:
-            return self._request("get", self._resources[kind].path(name, namespace))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return self._find(f"{_collection(kind, namespace)}/{quote(name, safe='')}")
 
     def list(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Manifest]:
-        path, items, token = self._resources[kind].path(namespace=namespace), [], None
+        path, items, token = _collection(kind, namespace), [], None
         while True:
             page = self._request("get", path, limit=_PAGE_SIZE, _continue=token, **selectors)
             items += [{"apiVersion": _KINDS[kind], "kind": kind} | item for item in page["items"]]
@@ -53,8 +57,7 @@ class Api:
                 return items
 
     def create(self, manifest: Manifest) -> Manifest:
-        path = self._resources[manifest["kind"]].path(namespace=manifest["metadata"]["namespace"])
-        return self._write("post", path, manifest)
+        return self._write("post", _collection(manifest["kind"], manifest["metadata"]["namespace"]), manifest)
 
     def apply(self, manifest: Manifest) -> Manifest:
         content_type = "application/apply-patch+yaml"
@@ -64,17 +67,31 @@ class Api:
         """Fails with 409 if the object has changed since `manifest` was read."""
         return self._write("put", f"{self._path(manifest)}/{subresource}".rstrip("/"), manifest)
 
+    def scale(self, manifest: Manifest, replicas: int) -> None:
+        """Fails with 409 if the object has changed since `manifest` was read."""
+        metadata = {field: manifest["metadata"][field] for field in ("name", "namespace", "resourceVersion")}
+        scale = {"apiVersion": "autoscaling/v1", "kind": "Scale", "metadata": metadata, "spec": {"replicas": replicas}}
+        self._write("put", f"{self._path(manifest)}/scale", scale)
+
     def delete(self, manifest: Manifest) -> None:
         options = {"preconditions": {"uid": manifest["metadata"]["uid"]}, "propagationPolicy": "Background"}
         self._request("delete", self._path(manifest), body=options)
 
     def read_log(self, pod: Manifest, max_lines: int, *, is_previous: bool) -> str:
-        query = [("container", "splitserve"), ("tailLines", max_lines), ("previous", str(is_previous).lower())]
+        query = [("container", CONTAINER), ("tailLines", max_lines), ("previous", str(is_previous).lower())]
         log = self._send("get", f"{self._path(pod)}/log", query_params=query, header_params={"Accept": "*/*"})
         return log.decode(errors="replace")
 
     def _path(self, manifest: Manifest) -> str:
-        return str(self._resources[manifest["kind"]].path(name_of(manifest), manifest["metadata"]["namespace"]))
+        return f"{_collection(manifest['kind'], manifest['metadata']['namespace'])}/{name_of(manifest)}"
+
+    def _find(self, path: str) -> Manifest | None:
+        try:
+            return self._request("get", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
 
     def _write(self, method: str, path: str, body: Manifest, **parameters: Any) -> Manifest:
         # Strict, or a misspelt field in a user's toleration or volume would be dropped without a word.
@@ -89,11 +106,26 @@ class Api:
             response = self._client.request(
                 method, path, serialize=False, _request_timeout=REQUEST_TIMEOUT_S, **parameters
             )
-            return bytes(response.data)
+            data = bytes(response.data)
         except ApiException as error:
-            raise ApiError(error.status or 0, _message_of(error)) from None
+            API_REQUESTS.labels(method, error.status or 0).inc()
+            raise ApiError(error.status or 0, _message_of(error), _retry_after_s(error)) from None
         except HTTPError as error:
+            API_REQUESTS.labels(method, 0).inc()
             raise ApiError(0, f"no answer from the API server: {error}") from None
+        API_REQUESTS.labels(method, response.status).inc()
+        return data
+
+
+def _collection(kind: str, namespace: str | None) -> str:
+    root = "/api/v1" if _KINDS[kind] == "v1" else f"/apis/{_KINDS[kind]}"
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    return f"{root}{scope}/{re.sub('y$', 'ie', kind.lower())}s"
+
+
+def _retry_after_s(error: ApiException) -> float:
+    text = str((error.headers or {}).get("Retry-After", ""))
+    return float(text) if text.isdecimal() else 0.0
 
 
 def current_namespace() -> str:

@@ -5,70 +5,87 @@ import contextlib
 import logging
 import secrets
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import kopf
 
 from splitserve.errors import StartupError
 from splitserve.protocol.service import SERVICE_LABEL
+from splitserve_operator.controller import metrics
 from splitserve_operator.controller.api import Api, ApiError
 from splitserve_operator.controller.lease import RENEW_PERIOD_S, Lease
+from splitserve_operator.controller.loop import NUM_WORKERS, Controller
 from splitserve_operator.controller.observe import WATCHED_KINDS
-from splitserve_operator.controller.queue import Key, WorkQueue
+from splitserve_operator.controller.queue import Cause, Key, WorkQueue
 from splitserve_operator.controller.reconcile import Reconciler
-from splitserve_operator.manifests import API_VERSION, API_VERSIONS, name_of
+from splitserve_operator.manifests import API_VERSION, API_VERSIONS
 from splitserve_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_NUM_WORKERS = 4
 _LONGEST_RECONCILE_S = 300
 
 
-def run_operator(settings: Settings, *, lease_namespace: str, resync_s: float, health_url: str | None) -> None:
+@dataclass(frozen=True)
+class ProcessOptions:
+    lease_namespace: str
+    namespaces: tuple[str, ...]  # none means all
+    resync_s: float
+    health_url: str | None
+    metrics_port: int | None
+
+
+def run_operator(settings: Settings, options: ProcessOptions) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # it reports every event that was handled
     logging.getLogger("kopf.activities").setLevel(logging.WARNING)
     logging.getLogger("aiohttp.access").setLevel(logging.WARNING)
     api = Api()
-    lease = Lease(api, lease_namespace, identity=f"{socket.gethostname()}-{secrets.token_hex(4)}")
+    lease = Lease(api, options.lease_namespace, identity=f"{socket.gethostname()}-{secrets.token_hex(4)}")
+    metrics.IS_LEADER.set_function(lambda: lease.is_held)
+    if options.metrics_port is not None:
+        metrics.serve(options.metrics_port)
     try:
         # On its way out this waits for its threads, so no write is under way when the Lease is released.
-        asyncio.run(_operate(api, lease, Reconciler(api, lease, settings), resync_s, health_url))
+        asyncio.run(_operate(api, lease, Reconciler(api, lease, settings), options))
     finally:
         with contextlib.suppress(ApiError):
             lease.release()
 
 
-async def _operate(api: Api, lease: Lease, reconciler: Reconciler, resync_s: float, health_url: str | None) -> None:
-    queue = WorkQueue(lambda key: asyncio.to_thread(reconciler.reconcile, key))
+async def _operate(api: Api, lease: Lease, reconciler: Reconciler, options: ProcessOptions) -> None:
+    # The default has few threads on a small node, and the Lease must never wait for one.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_WORKERS + 4))
+    controller = Controller(api, reconciler, options.namespaces, options.resync_s)
     stop = asyncio.Event()
-    leading = asyncio.create_task(_lead(api, lease, queue, resync_s))
+    leading = asyncio.create_task(_lead(lease, controller))
     leading.add_done_callback(lambda _: stop.set())
-    await kopf.operator(
-        registry=_registry(queue),
-        settings=_kopf_settings(),
-        standalone=True,
-        clusterwide=True,
-        liveness_endpoint=health_url,
-        stop_flag=stop,
-    )
+    async with contextlib.aclosing(controller):
+        await kopf.operator(
+            registry=_registry(controller.queue),
+            settings=_kopf_settings(),
+            standalone=True,
+            clusterwide=not options.namespaces,
+            namespaces=options.namespaces,
+            liveness_endpoint=options.health_url,
+            stop_flag=stop,
+        )
     if leading.done() and not leading.cancelled():
         leading.result()
         raise StartupError("lost the Lease, so another operator may be acting; exiting")
 
 
-async def _lead(api: Api, lease: Lease, queue: WorkQueue, resync_s: float) -> None:
-    """Wait for the Lease, then work the queue for as long as it is held."""
+async def _lead(lease: Lease, controller: Controller) -> None:
+    """Wait for the Lease, then work for as long as it is held."""
     logger.info("waiting for the Lease")
     await _claim_until(lease, is_held=True)
     logger.info("holding the Lease")
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(queue.work()) for _ in range(_NUM_WORKERS)]
-        tasks.append(group.create_task(_resync(api, queue, resync_s)))
+        working = group.create_task(controller.run())
         await _claim_until(lease, is_held=False)
-        for task in tasks:
-            task.cancel()
+        working.cancel()
 
 
 async def _claim_until(lease: Lease, *, is_held: bool) -> None:
@@ -82,30 +99,17 @@ async def _claim_until(lease: Lease, *, is_held: bool) -> None:
         await asyncio.sleep(RENEW_PERIOD_S)
 
 
-async def _resync(api: Api, queue: WorkQueue, period_s: float) -> None:
-    """A watch that reconnects can miss a deletion, and Secrets are not watched at all."""
-    while True:
-        try:
-            resources = await asyncio.to_thread(api.list, "InferenceService")
-        except ApiError as error:
-            logger.warning("cannot list services: %s", error)
-        else:
-            logger.info("resync of %d services", len(resources))
-            for resource in resources:
-                queue.add(Key(resource["metadata"]["namespace"], name_of(resource)))
-        await asyncio.sleep(period_s)
-
-
 def _registry(queue: WorkQueue) -> kopf.OperatorRegistry:
     """`on.event` alone: kopf's other handlers would add annotations and finalizers to users' objects."""
     registry = kopf.OperatorRegistry()
 
-    async def on_service(*, meta: kopf.Meta, **_: Any) -> None:
-        queue.add(Key(meta["namespace"], meta["name"]))
+    async def on_service(*, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
+        is_edit = meta.get("generation") != status.get("observedGeneration")
+        queue.add(Key(meta["namespace"], meta["name"]), Cause.EDIT if is_edit else Cause.CHANGE)
 
     async def on_child(*, meta: kopf.Meta, **_: Any) -> None:
         if service := meta.labels.get(SERVICE_LABEL):
-            queue.add(Key(meta["namespace"], service))
+            queue.add(Key(meta["namespace"], service), Cause.CHANGE)
 
     async def check_progress(**_: Any) -> None:
         if queue.longest_run_s > _LONGEST_RECONCILE_S:

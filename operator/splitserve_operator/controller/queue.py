@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
+from enum import IntEnum
 from typing import NamedTuple
 
 from splitserve_operator.controller.api import ApiError
+from splitserve_operator.controller.metrics import RECONCILE_ERRORS, RECONCILE_SECONDS
 
 logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_S = 0.2
 _LONGEST_RETRY_S = 60.0
+_HEAD_START_S = 20.0
 
 
 class Key(NamedTuple):
@@ -22,8 +26,17 @@ class Key(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
+class Cause(IntEnum):
+    """Why a service needs a look. Of two causes, the greater stands."""
+
+    TIME = 0  # or a router's report; no object has changed
+    DOUBT = 1  # an object may have changed unseen
+    CHANGE = 2
+    EDIT = 3  # somebody is waiting
+
+
 # Returns the seconds after which to look again even if nothing changes, or None.
-Handler = Callable[[Key], Awaitable[float | None]]
+Handler = Callable[[Key, Cause], Awaitable[float | None]]
 
 
 class WorkQueue:
@@ -31,11 +44,15 @@ class WorkQueue:
 
     def __init__(self, handle: Handler) -> None:
         self._handle = handle
-        self._runnable: asyncio.Queue[Key] = asyncio.Queue()
-        self._wanted: set[Key] = set()
+        self._wanted: dict[Key, Cause] = {}
+        self._due_s: dict[Key, float] = {}
+        self._has_work = asyncio.Event()
         self._started_s: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._retry_s: dict[Key, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._wanted)
 
     @property
     def longest_run_s(self) -> float:
@@ -43,31 +60,40 @@ class WorkQueue:
         now_s = time.monotonic()
         return now_s - min(self._started_s.values(), default=now_s)
 
-    def add(self, key: Key) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
-            if key not in self._started_s:
-                self._runnable.put_nowait(key)
+    def add(self, key: Key, cause: Cause) -> None:
+        """A greater cause gets a head start and not the right of way, so that no key waits for ever."""
+        self._wanted[key] = max(cause, self._wanted.get(key, cause))
+        self._due_s[key] = min(time.monotonic() - _HEAD_START_S * cause, self._due_s.get(key, math.inf))
+        self._has_work.set()
 
     async def work(self) -> None:
         while True:
-            key = await self._runnable.get()
-            self._wanted.remove(key)
+            while (
+                key := min(self._wanted.keys() - self._started_s.keys(), key=self._due_s.__getitem__, default=None)
+            ) is None:
+                self._has_work.clear()
+                await self._has_work.wait()
+            del self._due_s[key]
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             self._started_s[key] = time.monotonic()
-            delay_s = await self._attempt(key)
+            delay_s, cause = await self._attempt(key, self._wanted.pop(key))
             del self._started_s[key]
             if key in self._wanted:
-                self._runnable.put_nowait(key)
+                self.add(key, cause)
             elif delay_s is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self.add, key)
+                self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self.add, key, cause)
 
-    async def _attempt(self, key: Key) -> float | None:
+    async def _attempt(self, key: Key, cause: Cause) -> tuple[float | None, Cause]:
+        """When and why to look again."""
         retry_s = self._retry_s.pop(key, _FIRST_RETRY_S)
         try:
-            return await self._handle(key)
+            with RECONCILE_SECONDS.time():
+                return await self._handle(key, cause), Cause.TIME
         except Exception as error:  # one broken service must not stop the others
+            RECONCILE_ERRORS.inc()
+            asked_s = error.retry_after_s if isinstance(error, ApiError) else 0
+            retry_s = min(max(retry_s, asked_s), _LONGEST_RETRY_S)
             logger.warning("%s: %s; retrying in %.1f s", key, error, retry_s, exc_info=not isinstance(error, ApiError))
-            self._retry_s[key] = min(2 * retry_s, _LONGEST_RETRY_S)
-            return retry_s
+            self._retry_s[key] = 2 * retry_s
+            return retry_s, Cause.DOUBT

@@ -3,25 +3,27 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
+
+import msgspec
 
 from splitserve.protocol.service import SERVICE_LABEL
 from splitserve_operator.controller.api import Api, ApiError
 from splitserve_operator.controller.lease import Lease
-from splitserve_operator.controller.observe import WATCHED_KINDS, events_that_explain, list_parts
+from splitserve_operator.controller.observe import has_pod_starting, read_parts
+from splitserve_operator.controller.polling import report_urls
 from splitserve_operator.controller.queue import Key
 from splitserve_operator.manifests import Manifest, condition_of, dig, label_of, name_of
-from splitserve_operator.objects.service import secret_name
-from splitserve_operator.planning.actions import Action, Apply, Create, Delete, SetStatus
+from splitserve_operator.planning.actions import Action, Apply, Create, Delete, Scale, SetStatus
 from splitserve_operator.planning.events import event_for
 from splitserve_operator.planning.observed import Observed, Refused
-from splitserve_operator.planning.plan import plan
+from splitserve_operator.planning.plan import Plan, plan
+from splitserve_operator.planning.reports import Reports
 from splitserve_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# Backoffs and deadlines pass without an event, and only a service that is not Ready has any.
-_RECHECK_S = 5.0
 _STALE_STATUSES = (404, 409)
 
 
@@ -29,34 +31,58 @@ class Refusal(Exception):
     """An action failed in a way that trying again will not mend."""
 
 
+@dataclass(frozen=True)
+class Outcome:
+    state: str  # Ready, Reconciling or Stalled
+    report_urls: list[str]
+    needs_reports: bool
+
+    @classmethod
+    def of(cls, step: Plan, objects: list[Manifest]) -> "Outcome":
+        states = (each for each in ("Stalled", "Reconciling") if condition_of({"status": step.status}, each))
+        return cls(next(states, "Ready"), report_urls(objects), step.needs_reports)
+
+
 class Reconciler:
     def __init__(self, api: Api, lease: Lease, settings: Settings) -> None:
+        self.missing_apis: frozenset[str] = frozenset()
         self._api = api
         self._lease = lease
         self._settings = settings
+        self._last_seen: dict[Key, bytes] = {}  # as JSON, which takes a tenth of the memory
 
-    def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds after which to look again even if nothing changes."""
-        resource = self._api.get("InferenceService", key.namespace, key.name)
-        if resource is None:
+    def reconcile(self, key: Key, reports: Reports, *, has_changed: bool) -> Outcome | None:
+        """None for a service that is gone.
+
+        When only time has passed, the last look may show that there is nothing to do. All that is done rests on a new
+        one, from the API server and not from a cache, so a plan always sees what the one before it did.
+        """
+        if (last_seen := self._last_seen.pop(key, None)) and not has_changed:
+            resource, *objects = msgspec.json.decode(last_seen)
+            step = self._plan(resource, objects, reports)
+            if not step.actions and step.status == resource.get("status"):
+                self._last_seen[key] = last_seen
+                return Outcome.of(step, objects)
+        if (resource := self._api.get("InferenceService", key.namespace, key.name)) is None:
             return None
-        step = plan(resource, self._observe(key), self._settings)
+        objects = read_parts(self._api, *key, self.missing_apis)
+        step = self._plan(resource, objects, reports)
+        if not (step.actions or has_pod_starting(objects)):  # Events explain such a pod, and they are not watched
+            self._last_seen[key] = msgspec.json.encode([resource, *objects])
         if refused := self._perform_all(key, step.actions):
             # Nothing in the cluster records a refusal, so only now can a plan report it and work around it.
-            step = plan(resource, self._observe(key, refused), self._settings)
+            step = self._plan(resource, read_parts(self._api, *key, self.missing_apis), reports, refused)
             hopeless = [each.manifest for each in refused]
             self._perform_all(key, [action for action in step.actions if action.manifest not in hopeless])
         if step.status != resource.get("status") and self._perform(key, SetStatus(resource, step.status)):
             self._announce(key, resource, step.status)
-        return None if condition_of({"status": step.status}, "Ready").get("status") == "True" else _RECHECK_S
+        return Outcome.of(step, objects)
 
-    def _observe(self, key: Key, refused: Sequence[Refused] = ()) -> Observed:
-        """Read from the API server and not from a cache, so a plan always sees what the last one did."""
-        objects = [each for kind in WATCHED_KINDS for each in list_parts(self._api, kind, *key)]
-        if secret := self._api.get("Secret", key.namespace, secret_name(key.name)):
-            objects.append({"kind": "Secret", "metadata": secret["metadata"]})
-        objects += events_that_explain(self._api, key.namespace, objects)
-        return Observed(objects, now=datetime.now(UTC), entropy=secrets.token_bytes(32), refused=refused)
+    def _plan(
+        self, resource: Manifest, objects: list[Manifest], reports: Reports, refused: Sequence[Refused] = ()
+    ) -> Plan:
+        observed = Observed(objects, datetime.now(UTC), secrets.token_bytes(32), refused, reports, self.missing_apis)
+        return plan(resource, observed, self._settings)
 
     def _announce(self, key: Key, resource: Manifest, status: Manifest) -> None:
         if event := event_for(resource, status, datetime.now(UTC)):
@@ -114,5 +140,7 @@ class Reconciler:
                 self._api.apply(manifest)
             case Delete(manifest):
                 self._api.delete(manifest)
+            case Scale(manifest, replicas):
+                self._api.scale(manifest, replicas)
             case SetStatus(manifest, status):
                 self._api.replace(manifest | {"status": status}, "status")

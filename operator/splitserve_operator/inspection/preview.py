@@ -20,6 +20,13 @@ class Gpus(NamedTuple):
     after: int = 0
 
 
+_WITHOUT_RESTART: dict[str, Any] = {
+    **dict.fromkeys(("rollout", "idle", "monitoring", "paused"), True),
+    **{role: {"autoscaling"} for role in WORKER_ROLES},
+    "network": {"isolate", "gateway_ref"},
+}
+
+
 def preview(old: list[Manifest], new: list[Manifest], settings: Settings) -> str:
     before, after = ({_key(each): _service(each, settings) for each in resources} for resources in (old, new))
     lines: list[str] = []
@@ -39,7 +46,7 @@ def _compare(old: Service | None, new: Service | None) -> tuple[list[str], Gpus]
         return ["is paused, so nothing is applied"], gpus
     lines, gpus = _compare_roles(old, new)
     if old and new:
-        return [*lines, _router_change(old, new), *_other_changes(old, new)], gpus
+        return [*lines, *_canary(old, new), _router_change(old, new), *_other_changes(old, new)], gpus
     return ["is created" if new else "is deleted", *lines], gpus
 
 
@@ -69,9 +76,17 @@ def _compare_role(role: WorkerRole, old: Service | None, new: Service | None) ->
         mixes = ((min(num_before, max_pods - num_new), num_new) for num_new in range(num_after + 1))
         peak = max(peak, *(num_old * old_size + num_new * new_size for num_old, num_new in mixes))
     line = "; ".join(parts) or "unchanged"
-    if old and old.spec.roles[role].replicas is None:
+    if new and _ceiling(role, new):
+        line += " (at the autoscaler's max)"
+    elif old and old.spec.roles[role].replicas is None and not _ceiling(role, old):
         line += " (the file gives no count, so 1 is assumed)"
     return line, Gpus(before, peak, after)
+
+
+def _canary(old: Service, new: Service) -> list[str]:
+    restarts = any(intent_of(old, role) != intent_of(new, role) for role in old.spec.roles if role in new.spec.roles)
+    steps = ", ".join(f"{step.traffic}% for {step.hold}" for step in new.spec.rollout.steps)
+    return [f"canary: {steps}"] if restarts and steps else []
 
 
 def _router_change(old: Service, new: Service) -> str:
@@ -86,9 +101,7 @@ def _router_change(old: Service, new: Service) -> str:
 
 
 def _other_changes(old: Service, new: Service) -> list[str]:
-    before, after = (
-        each.spec.model_dump(by_alias=True, include={"rollout", "network", "paused"}) for each in (old, new)
-    )
+    before, after = (each.spec.model_dump(by_alias=True, include=_WITHOUT_RESTART) for each in (old, new))
     return [f"also changes {', '.join(fields)}"] if (fields := list(_differences(before, after))) else []
 
 
@@ -103,7 +116,12 @@ def _differences(before: Any, after: Any, path: str = "") -> Iterator[str]:
 
 def _count(role: WorkerRole, service: Service | None, *, default: int) -> int:
     replicas = service.spec.roles[role].replicas if service else 0
-    return default if replicas is None else replicas
+    return (service and _ceiling(role, service)) or (default if replicas is None else replicas)
+
+
+def _ceiling(role: WorkerRole, service: Service) -> int | None:
+    scaling = service.spec.roles[role].autoscaling
+    return scaling.max if scaling else None
 
 
 def _gpus_per_pod(role: WorkerRole, service: Service | None) -> int:

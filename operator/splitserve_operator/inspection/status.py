@@ -40,6 +40,14 @@ def describe_service(resource: Manifest, pods: Sequence[Manifest], events: Seque
     if available:
         is_available = available["status"] == "True"
         lines.append(f"Serving at {resource['status'].get('url')}" if is_available else f"Down: {available['message']}")
+    revisions = dig(resource, "status", "revisions", default=[])
+    if len(revisions) > len({each["role"] for each in revisions}):
+        lines += [
+            "{role} {revision}: {phase}, with {trafficPercent}% of the requests".format_map(each) for each in revisions
+        ]
+    lines += [
+        "KV moves by {name}: {reason}".format_map(each) for each in dig(resource, "status", "transports", default=[])
+    ]
     rows = [("POD", "ROLE", "RANK", "REVISION", "NODE", "STATE"), *sorted(_row(pod, events) for pod in pods)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if pods else []

@@ -4,13 +4,15 @@ import copy
 import itertools
 from datetime import datetime
 
-from splitserve_operator.manifests import Manifest, dig, is_owned_by, name_of, timestamp
-from splitserve_operator.planning.actions import Action, Apply, Create, Delete, SetStatus
+from splitserve.protocol.service import ROLE_LABEL
+from splitserve_operator.manifests import CONTAINER, Manifest, dig, is_owned_by, label_of, name_of, timestamp
+from splitserve_operator.objects.resolver import RESOLVER
+from splitserve_operator.planning.actions import Action, Apply, Create, Delete, Scale, SetStatus
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.plan import plan
 from splitserve_operator.settings import Settings
 
-_MAX_STEPS = 20
+_MAX_STEPS = 30
 
 
 class MemoryCluster:
@@ -30,12 +32,16 @@ class MemoryCluster:
     def settle(self, now: datetime) -> None:
         """Run the plan until it has nothing more to do."""
         for _ in range(_MAX_STEPS):
-            if not self.step(now):
+            status = self.resource["status"]
+            if not self.step(now) and self.resource["status"] == status:
                 return
         raise RuntimeError(f"the plan still had actions after {_MAX_STEPS} steps")
 
+    def observe(self, now: datetime) -> Observed:
+        return Observed(list(self.objects.values()), now, self._entropy)
+
     def step(self, now: datetime) -> list[Action]:
-        step = plan(self.resource, Observed(list(self.objects.values()), now, self._entropy), self.settings)
+        step = plan(self.resource, self.observe(now), self.settings)
         for action in step.actions:
             self.perform(action, now)
         self.resource["status"] = step.status
@@ -46,12 +52,25 @@ class MemoryCluster:
         match action:
             case Create(manifest) | Apply(manifest):
                 self.objects[key] = self._stored(manifest, self.objects.get(key), now)
+                if label_of(manifest, ROLE_LABEL) == RESOLVER:
+                    self.resolve(self.objects[key])
+            case Scale(manifest, replicas):
+                self.objects[key] = self._stored(
+                    manifest | {"spec": manifest["spec"] | {"replicas": replicas}}, manifest, now
+                )
             case SetStatus(_, status):
                 self.objects[key]["status"] = status
             case Delete(manifest):
                 del self.objects[key]
                 for child in [each for each in self.objects.values() if is_owned_by(each, manifest)]:
                     self.perform(Delete(child), now)
+
+    def resolve(self, pod: Manifest) -> None:
+        """With no hub to ask, a branch stands for itself."""
+        state = {
+            "terminated": {"exitCode": 0, "message": dig(self.resource, "spec", "model", "revision", default="main")}
+        }
+        pod["status"] = {"phase": "Succeeded", "containerStatuses": [{"name": CONTAINER, "state": state}]}
 
     def _stored(self, manifest: Manifest, existing: Manifest | None, now: datetime) -> Manifest:
         stored, number = copy.deepcopy(manifest), str(next(self._serial_numbers))

@@ -12,6 +12,7 @@ from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.local.machine import Machine, claim_port
 from splitserve_operator.local.process import Process
 from splitserve_operator.manifests import Manifest, label_of
+from splitserve_operator.objects.router import state_in
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
 from splitserve_operator.objects.workers import SLOT_LABEL
@@ -30,7 +31,7 @@ class Launcher:
         for key, value in secret["stringData"].items():
             (state_folder / key).write_text(value)
         (config_map,) = cluster.of_kind("ConfigMap")
-        self._state = msgspec.json.decode(config_map["data"][SERVICE_STATE_KEY], type=ServiceState)
+        self._state = ServiceState(served_model_name=state_in(config_map).served_model_name)
 
     def start_worker(self, pod: Manifest) -> Process:
         container, port = pod["spec"]["containers"][0], claim_port()
@@ -50,7 +51,7 @@ class Launcher:
             "disaggregation-bootstrap-port": 0,
             "cluster-secret-file": str(self._folder / CLUSTER_SECRET_KEY),
             "api-key-file": str(self._folder / WORKER_API_KEY),
-            "model-path": self._spec.model.location,
+            "model-path": self._spec.model.uri if self._spec.model.scheme == "s3" else self._spec.model.location,
             "device": "auto" if on_gpu else "cpu",
             "base-gpu-id": share.gpu_id,
             "mem-fraction-static": share.memory_fraction,
@@ -82,11 +83,16 @@ class Launcher:
 def fields_without_effect(spec: ServiceSpec) -> list[str]:
     """What the resource sets that only a cluster can honour."""
     cluster_only = {
-        "model": {"secretRef"},
+        "model": {"secretRef", "cache"},
         "runtime": {"image", "imagePullSecrets"},
-        "router": {"replicas", "apiKeySecretRef"},
-        "rollout": {"maxSurge", "progressDeadline"},
-        "network": {"isolate"},
+        "router": {"replicas", "apiKeySecretRef", "tlsSecretRef"},
+        "rollout": {"maxSurge", "progressDeadline", "steps", "maxErrorPercent", "maxSlowdownPercent"},
+        "prefill": {"autoscaling"},
+        "decode": {"autoscaling"},
+        "idle": {"after"},
+        "scheduling": {"queue"},
+        "network": {"isolate", "gatewayRef", "rdma"},
+        "monitoring": {"podMonitor"},
     }
     sections = spec.to_json()
     fields = ["paused"] if sections.pop("paused", False) else []

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import yaml
 
 from splitserve_operator.local.cluster import MemoryCluster
-from splitserve_operator.manifests import API_VERSIONS, Manifest, dig
+from splitserve_operator.manifests import API_VERSIONS, OPTIONAL_API_VERSIONS, Manifest, dig
 from splitserve_operator.objects.secret import SECRET_UID_ANNOTATION
 from splitserve_operator.planning.drift import APPLIED_HASH_ANNOTATION
 from splitserve_operator.settings import Settings
@@ -32,7 +32,9 @@ def render(resources: list[Manifest], settings: Settings) -> str:
     for resource in resources:
         cluster = MemoryCluster(resource, settings, entropy=b"")
         cluster.settle(datetime.now(UTC))
-        manifests += [_portable(manifest) for kind in API_VERSIONS for manifest in cluster.of_kind(kind)]
+        manifests += [
+            _portable(manifest) for kind in API_VERSIONS | OPTIONAL_API_VERSIONS for manifest in cluster.of_kind(kind)
+        ]
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 

@@ -25,7 +25,9 @@ from splitserve_operator.resource.validation import checked_spec
 from splitserve_operator.settings import Settings
 
 # The user can read their own files already, and a worker falls back to the CPU where there is no GPU.
-_SETTINGS = Settings(accelerator="gpu", allowed_host_paths=("/",))
+_SETTINGS = Settings(
+    accelerator="gpu", allowed_host_paths=("/",), allowed=("host-network", "rdma", "service-account=*/*", "gateway=*/*")
+)
 _TICK_S = 0.2
 _STOP_GRACE_S = 10.0
 _ANSWER_TIMEOUT_S = 300.0
@@ -34,8 +36,12 @@ _ANSWER_TIMEOUT_S = 300.0
 def up(file: str, *, name: str | None, port: int, question: str | None) -> None:
     service = _choose_service(file, name)
     if service.spec.model.scheme == "pvc":
-        raise StartupError(f"spec.model.uri: {service.spec.model.uri} exists only in a cluster; use hf:// or file://")
-    cluster = MemoryCluster(service.resource, _SETTINGS, entropy=secrets.token_bytes(32))
+        raise StartupError(
+            f"spec.model.uri: {service.spec.model.uri} exists only in a cluster; use hf://, s3:// or file://"
+        )
+    # A worker here has no RDMA device to require.
+    resource = service.resource | {"spec": service.resource["spec"] | {"network": {}}}
+    cluster = MemoryCluster(resource, _SETTINGS, entropy=secrets.token_bytes(32))
     cluster.settle(datetime.now(UTC))
     if not cluster.of_kind("Pod"):
         raise StartupError("every role has 0 replicas, so there is nothing to run")

@@ -9,12 +9,16 @@ from splitserve_operator.resource.spec import WORKER_ROLES
 WORKERS = "workers"
 
 
-def guard_objects(service: Service) -> list[Manifest]:
-    """The workers share one budget, since either role can stand in for the other."""
-    workers = {
+def workers_selector(service: Service) -> Manifest:
+    return {
         "matchLabels": {SERVICE_LABEL: service.name},
         "matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": list(WORKER_ROLES)}],
     }
+
+
+def guard_objects(service: Service) -> list[Manifest]:
+    """The workers share one budget, since either role can stand in for the other."""
+    workers = workers_selector(service)
     routers = {"matchLabels": selector_for(service.name, ROUTER)}
     guards = [_budget(service, WORKERS, workers), _budget(service, ROUTER, routers)]
     if service.spec.network.isolate:

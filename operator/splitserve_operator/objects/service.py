@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitserve.protocol.service import ROLE_LABEL, SERVICE_LABEL
-from splitserve_operator.manifests import API_VERSIONS, Manifest, name_of
+from splitserve_operator.manifests import API_VERSIONS, OPTIONAL_API_VERSIONS, Manifest, name_of
 from splitserve_operator.resource.spec import ServiceSpec
 from splitserve_operator.settings import Accelerator, Settings
 
@@ -20,6 +20,10 @@ class Service:
     @property
     def name(self) -> str:
         return name_of(self.resource)
+
+    @property
+    def namespace(self) -> str:
+        return str(self.resource["metadata"]["namespace"])
 
     @property
     def image(self) -> str:
@@ -69,4 +73,4 @@ def owned_object(owner: Manifest, kind: str, name: str, labels: dict[str, str], 
     }
     namespace = owner["metadata"]["namespace"]
     metadata = {"name": name, "namespace": namespace, "labels": labels, "ownerReferences": [reference]}
-    return {"apiVersion": API_VERSIONS[kind], "kind": kind, "metadata": metadata, **fields}
+    return {"apiVersion": (API_VERSIONS | OPTIONAL_API_VERSIONS)[kind], "kind": kind, "metadata": metadata, **fields}

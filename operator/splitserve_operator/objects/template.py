@@ -1,13 +1,14 @@
 """What worker and router pods have in common, and how a user's `pod` section changes it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from splitserve.protocol.service import HTTP_PORT_NAME
-from splitserve_operator.manifests import Manifest
+from splitserve_operator.manifests import CONTAINER, Manifest
 from splitserve_operator.objects.service import Service, labels_for, secret_name, selector_for
-from splitserve_operator.resource.spec import PodOverrides
+from splitserve_operator.resource.pods import PodOverrides
 
 HTTP_PORT = 30000
 SECRET_FOLDER = "/var/run/splitserve/cluster"
@@ -15,6 +16,9 @@ THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREA
 _USER_ID = 65532
 _EXIT_MARGIN_S = 15
 _MIN_START_PATIENCE_S = 3600  # a restart would only begin the download anew
+# On top of the 50 s in which Kubernetes notices that a node is lost. Its own default is five minutes.
+_LOST_NODE_PATIENCE_S = 20
+_LOST_NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,24 @@ class Workload:
     ports: dict[str, int] = field(default_factory=dict)
     limits: dict[str, int] = field(default_factory=dict)
     tolerations: Sequence[Manifest] = ()
+    env: Sequence[Manifest] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    capabilities: Sequence[str] = ()
+    has_tls: bool = False
     container_fields: Manifest = field(default_factory=dict)
     pod_fields: Manifest = field(default_factory=dict)
 
 
 def pod_template(service: Service, workload: Workload, overrides: PodOverrides) -> Manifest:
-    """A pod that meets the `restricted` Pod Security level, unless it mounts a host path."""
-    mounts = [
+    """A pod that meets the `restricted` Pod Security level, unless it asks for what needs the allow-list."""
+    usual_mounts = [
         Mount("cluster-secret", SECRET_FOLDER, {"secret": {"secretName": secret_name(service.name)}}),
         Mount("tmp", "/tmp", {"emptyDir": {}}, read_only=False),
         Mount("cache", "/cache", {"emptyDir": {}}, read_only=False),
-        *workload.mounts,
     ]
+    mounts = list({mount.name: mount for mount in (*usual_mounts, *workload.mounts)}.values())
+    volumes = _merge("name", [{"name": mount.name, **mount.source} for mount in mounts], overrides.volumes)
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -60,14 +70,14 @@ def pod_template(service: Service, workload: Workload, overrides: PodOverrides) 
     writable = {mount.name for mount in mounts if not mount.read_only}
     # A new disk belongs to root. Only when needed, since this changes the group of the files on every writable claim.
     disk_owner = {"fsGroup": _USER_ID, "fsGroupChangePolicy": "OnRootMismatch"}
-    writes_to_disk = any(volume["name"] in writable and "emptyDir" not in volume for volume in overrides.volumes)
+    writes_to_disk = any(volume["name"] in writable and "emptyDir" not in volume for volume in volumes)
     spec = {
         "containers": [_container(service, workload, mounts, overrides)],
-        "volumes": _merge("name", [{"name": mount.name, **mount.source} for mount in mounts], overrides.volumes),
+        "volumes": volumes,
         "imagePullSecrets": [secret.to_json() for secret in service.spec.runtime.image_pull_secrets],
         "nodeSelector": overrides.node_selector,
         "affinity": overrides.affinity,
-        "tolerations": [*workload.tolerations, *overrides.tolerations],
+        "tolerations": [*workload.tolerations, *_lost_node_tolerations(overrides), *overrides.tolerations],
         "topologySpreadConstraints": [spread],
         "securityContext": {
             "runAsNonRoot": True,
@@ -80,13 +90,53 @@ def pod_template(service: Service, workload: Workload, overrides: PodOverrides) 
         # As process 1, Python would ignore a SIGTERM that came before it had set a handler.
         "shareProcessNamespace": True,
         "terminationGracePeriodSeconds": int(workload.drain_timeout_s) + _EXIT_MARGIN_S,
+        **({"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"} if overrides.host_network else {}),
         **workload.pod_fields,
     }
     metadata = {
-        "labels": overrides.labels | labels_for(service.name, workload.role),
-        "annotations": dict(overrides.annotations),
+        "labels": overrides.labels | workload.labels | labels_for(service.name, workload.role),
+        "annotations": workload.annotations | overrides.annotations,
     }
-    return {"metadata": metadata, "spec": _without_empty(spec)}
+    return {"metadata": metadata, "spec": _patched(_without_empty(spec), overrides.patch)}
+
+
+def _lost_node_tolerations(overrides: PodOverrides) -> list[Manifest]:
+    return [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_PATIENCE_S}
+        for key in _LOST_NODE_TAINTS
+        if not any(toleration.get("key") == key for toleration in overrides.tolerations)
+    ]
+
+
+def _patched(spec: Manifest, patch: Manifest) -> Manifest:
+    """Containers are merged by name, and those that it adds are as confined as ours."""
+    patched = _overlaid(spec, patch)
+    for field_name in patch.keys() & {"containers", "initContainers"}:
+        containers = {container["name"]: container for container in spec.get(field_name, [])}
+        for container in patch[field_name]:
+            base = containers.get(container["name"], {"securityContext": _confinement()})
+            containers[container["name"]] = _overlaid(base, container)
+        patched[field_name] = list(containers.values())
+    return patched
+
+
+def _overlaid(ours: Manifest, theirs: Manifest) -> Manifest:
+    """Mappings are merged, a list of sources is extended, and all else is replaced."""
+    merged = dict(ours)
+    for key, value in theirs.items():
+        if isinstance(value, dict) and isinstance(ours.get(key), dict):
+            merged[key] = _overlaid(ours[key], value)
+        else:
+            merged[key] = ours.get(key, []) + value if key == "envFrom" and isinstance(value, list) else value
+    return merged
+
+
+def _confinement(capabilities: Sequence[str] = ()) -> Manifest:
+    return {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": _without_empty({"drop": ["ALL"], "add": list(capabilities)}),
+    }
 
 
 def _container(service: Service, workload: Workload, mounts: list[Mount], overrides: PodOverrides) -> Manifest:
@@ -95,12 +145,14 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
     env: list[Manifest] = [
         {"name": "HOME", "value": "/cache"},  # the hub's, Triton's and CUDA's caches are all under it
         *({"name": name, "valueFrom": cpu_limit} for name in THREAD_COUNT_VARIABLES),
+        *workload.env,
     ]
+    probe = functools.partial(_probe, has_tls=workload.has_tls)
     own_mounts = [{"name": mount.name, "mountPath": mount.path, "readOnly": mount.read_only} for mount in mounts]
     resources = {"requests": overrides.resources.requests, "limits": workload.limits | overrides.resources.limits}
     ports = {HTTP_PORT_NAME: HTTP_PORT} | workload.ports
     container = {
-        "name": "splitserve",
+        "name": CONTAINER,
         "image": service.image,
         "command": ["splitserve"],
         "args": [word.replace("$", "$$") for word in workload.argv],  # the kubelet would expand $(NAME)
@@ -108,26 +160,22 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "resources": _without_empty(resources),
         "volumeMounts": _merge("mountPath", own_mounts, overrides.volume_mounts),
-        "startupProbe": _probe("/health", period_s=2, patience_s=max(workload.start_timeout_s, _MIN_START_PATIENCE_S)),
-        "readinessProbe": _probe("/ready", period_s=2, patience_s=6),
+        "startupProbe": probe("/health", period_s=2, patience_s=max(workload.start_timeout_s, _MIN_START_PATIENCE_S)),
+        "readinessProbe": probe("/ready", period_s=2, patience_s=6),
         # A stuck worker finishes no request, so waiting out its drain would only keep it down for longer.
-        "livenessProbe": _probe("/health", period_s=10, patience_s=60)
+        "livenessProbe": probe("/health", period_s=10, patience_s=60)
         | {"terminationGracePeriodSeconds": _EXIT_MARGIN_S},
         # The last line that a failed process logged is how its cause reaches the service's status.
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": _confinement(workload.capabilities),
         **workload.container_fields,
     }
     return _without_empty(container)
 
 
-def _probe(path: str, *, period_s: int, patience_s: int) -> Manifest:
+def _probe(path: str, *, period_s: int, patience_s: int, has_tls: bool) -> Manifest:
     return {
-        "httpGet": {"path": path, "port": HTTP_PORT_NAME},
+        "httpGet": {"path": path, "port": HTTP_PORT_NAME} | ({"scheme": "HTTPS"} if has_tls else {}),
         "periodSeconds": period_s,
         "timeoutSeconds": 10,
         "failureThreshold": patience_s // period_s,

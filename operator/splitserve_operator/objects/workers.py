@@ -1,16 +1,18 @@
 """A role's PodSet, the revisions that freeze its pod template, and the pods made from them."""
 
 import copy
+import dataclasses
 from typing import Any
 
 from splitserve.options import ServeOptions, from_mapping, to_argv
 from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL
-from splitserve_operator.manifests import GROUP, Manifest, dig, digest, label_of, name_of
+from splitserve_operator.manifests import GROUP, KUEUE_GROUP, Manifest, dig, digest, label_of, name_of
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION, WORKER_API_KEY
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
 from splitserve_operator.resource.options import role_options
-from splitserve_operator.resource.spec import ModelSpec, WorkerRole, seconds_of
+from splitserve_operator.resource.schema import seconds_of
+from splitserve_operator.resource.spec import ModelSpec, PodSetSpec, RdmaSpec, WorkerRole
 
 ENGINE_PORT = 30001
 BOOTSTRAP_PORT = 8998
@@ -21,6 +23,14 @@ BOOTSTRAP_PORT_LABEL = f"{GROUP}/bootstrap-port"
 BOOTSTRAP_PORT_ANNOTATION = "sglang.ai/bootstrap-port"
 DECLARED_REPLICAS_ANNOTATION = f"{GROUP}/declared-replicas"
 _MODEL_FOLDER = "/model"
+# On a node's own network: below the ports that Kubernetes and Linux hand out.
+_HOST_PORTS = range(20000, 29997, 3)
+_PORT_FLAGS = {
+    "http": "port",
+    "engine": "engine-port",
+    "bootstrap": "disaggregation-bootstrap-port",
+    "move": "move-port",
+}
 
 
 def intent_of(service: Service, role: WorkerRole) -> Manifest:
@@ -29,12 +39,17 @@ def intent_of(service: Service, role: WorkerRole) -> Manifest:
     The operator's defaults and the way it renders a pod are left out, so upgrading it restarts no worker.
     """
     spec = service.spec
+    # Only when set, so that they change the hash of no service without them.
+    rare = {
+        "network": spec.network.rdma and {"rdma": spec.network.rdma.to_json()},
+        "scheduling": spec.scheduling.to_json(),
+    }
     return {
         "model": spec.model.to_json(),
         "runtime": {field: value for field, value in spec.runtime.to_json().items() if field != "options"},
         "options": role_options(spec, role),
         "pod": spec.roles[role].pod.to_json(),
-    }
+    } | {section: values for section, values in rare.items() if values}
 
 
 def revision_of(service: Service, role: WorkerRole) -> str:
@@ -43,11 +58,18 @@ def revision_of(service: Service, role: WorkerRole) -> str:
 
 def pod_set(service: Service, role: WorkerRole, existing: Manifest | None) -> Manifest:
     """The resource's count is copied only when it changes, so whoever scaled last wins, be it Git or an autoscaler."""
-    declared = service.spec.roles[role].replicas
-    replicas = dig(existing, "spec", "replicas", default=1)
+    declared, scaling = service.spec.roles[role].replicas, service.spec.roles[role].autoscaling
+    replicas = dig(existing, "spec", "replicas", default=scaling.min if scaling else 1)
     if declared is not None and str(declared) != declared_replicas(existing):
         replicas = declared
-    spec = {"replicas": replicas, "revision": revision_of(service, role)}
+    spec = PodSetSpec.model_construct(
+        replicas=replicas,
+        revision=revision_of(service, role),
+        rollout=service.spec.rollout,
+        autoscaling=scaling and scaling.to_json(),
+        idle=service.spec.idle,
+        requires_rdma=bool(service.spec.network.rdma and service.spec.network.rdma.required),
+    ).to_json()
     manifest = service.child("PodSet", part_name(service.name, role), role, spec=spec)
     if declared is not None:
         manifest["metadata"]["annotations"] = {DECLARED_REPLICAS_ANNOTATION: str(declared)}
@@ -58,10 +80,12 @@ def declared_replicas(pod_set: Manifest | None) -> str:
     return str(dig(pod_set, "metadata", "annotations", DECLARED_REPLICAS_ANNOTATION, default=""))
 
 
-def controller_revision(service: Service, role: WorkerRole, owner: Manifest, number: int) -> Manifest:
+def controller_revision(
+    service: Service, role: WorkerRole, owner: Manifest, number: int, commit: str | None
+) -> Manifest:
     revision = revision_of(service, role)
     labels = labels_for(service.name, role) | {REVISION_LABEL: revision}
-    data = {"version": 1, "template": worker_template(service, role)}
+    data = {"version": 1, "template": worker_template(service, role, commit)} | ({"commit": commit} if commit else {})
     return owned_object(owner, "ControllerRevision", f"{name_of(owner)}-{revision}", labels, revision=number, data=data)
 
 
@@ -69,23 +93,46 @@ def worker_pod(owner: Manifest, revision: Manifest, *, slot: int, incarnation: i
     """The frozen template, plus all that differs from one pod to the next."""
     template = copy.deepcopy(revision["data"]["template"])
     template["spec"]["containers"][0]["args"] += to_argv(ServeOptions, {"replica_slot": slot})
+    name = f"{name_of(revision)}-{slot}-{incarnation}"
+    if template["spec"].get("hostNetwork"):
+        _take_host_ports(template, int(digest([owner["metadata"]["namespace"], name]), 16))
     labels = template["metadata"]["labels"] | {
         REVISION_LABEL: label_of(revision, REVISION_LABEL),
         SLOT_LABEL: str(slot),
         DP_RANK_LABEL: str(slot),
         INCARNATION_LABEL: str(incarnation),
     }
-    pod = owned_object(owner, "Pod", f"{name_of(revision)}-{slot}-{incarnation}", labels, spec=template["spec"])
+    pod = owned_object(owner, "Pod", name, labels, spec=template["spec"])
     pod["metadata"]["annotations"] = template["metadata"]["annotations"] | {SECRET_UID_ANNOTATION: secret_uid}
     return pod
 
 
-def worker_template(service: Service, role: WorkerRole) -> Manifest:
-    model, on_gpu = service.spec.model, service.accelerator == "gpu"
+def _take_host_ports(template: Manifest, draw: int) -> None:
+    """Each pod draws its own. The scheduler sees them, and a pod whose draw is taken is replaced by another."""
+    container = template["spec"]["containers"][0]
+    for number, port in enumerate(container["ports"], start=_HOST_PORTS[draw % len(_HOST_PORTS)]):
+        flag = f"--{_PORT_FLAGS[port['name']]}="
+        container["args"] = [f"{flag}{number}" if word.startswith(flag) else word for word in container["args"]]
+        port["containerPort"] = port["hostPort"] = number
+        if port["name"] == "bootstrap":
+            _publish_bootstrap_port(template, number)
+
+
+def _publish_bootstrap_port(template: Manifest, port: int) -> None:
+    template["metadata"]["labels"][BOOTSTRAP_PORT_LABEL] = str(port)
+    template["metadata"]["annotations"][BOOTSTRAP_PORT_ANNOTATION] = str(port)
+
+
+def worker_template(service: Service, role: WorkerRole, commit: str | None = None) -> Manifest:
+    """`commit` is what the model's branch or tag stood for when the rollout began."""
+    model, on_gpu, overrides = service.spec.model, service.accelerator == "gpu", service.spec.roles[role].pod
     model_path, mounts = _model_source(model)
+    if model.cache:
+        claim = {"persistentVolumeClaim": {"claimName": model.cache.claim_name}}
+        mounts.append(Mount("cache", "/cache", claim, read_only=False))
     options: dict[str, Any] = {
         "model_path": model_path,
-        "revision": model.revision,
+        "revision": commit or model.revision,
         "served_model_name": service.served_model_name,
         "device": "cuda" if on_gpu else "cpu",
         "disaggregation_mode": role,
@@ -101,6 +148,9 @@ def worker_template(service: Service, role: WorkerRole) -> Manifest:
         options["disaggregation_bootstrap_port"] = ports["bootstrap"] = BOOTSTRAP_PORT
     else:
         options["move_port"] = ports["move"] = BOOTSTRAP_PORT
+    rdma, queue, account = service.spec.network.rdma, service.spec.scheduling.queue, overrides.service_account_name
+    if rdma and rdma.required:
+        options["disaggregation_transfer_backend"] = "nixl"
     options |= role_options(service.spec, role)
     workload = Workload(
         role=role,
@@ -111,20 +161,37 @@ def worker_template(service: Service, role: WorkerRole) -> Manifest:
         ports=ports,
         limits={GPU_RESOURCE: 1} if on_gpu else {},
         tolerations=[{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}] if on_gpu else [],
+        env=[_authority_variable(model.secret_ref.name)] if model.secret_ref else [],
+        labels={f"{KUEUE_GROUP}/queue-name": queue} if queue else {},
         container_fields={"envFrom": [{"secretRef": model.secret_ref.to_json()}] if model.secret_ref else []},
-        pod_fields={"automountServiceAccountToken": False},
+        pod_fields={"serviceAccountName": account} if account else {"automountServiceAccountToken": False},
     )
-    template = pod_template(service, workload, service.spec.roles[role].pod)
+    template = pod_template(service, _with_rdma(workload, rdma) if rdma else workload, overrides)
     if role == "prefill":
-        template["metadata"]["labels"][BOOTSTRAP_PORT_LABEL] = str(BOOTSTRAP_PORT)
-        template["metadata"]["annotations"][BOOTSTRAP_PORT_ANNOTATION] = str(BOOTSTRAP_PORT)
+        _publish_bootstrap_port(template, BOOTSTRAP_PORT)
     return template
+
+
+def _authority_variable(secret_name: str) -> Manifest:
+    source = {"secretKeyRef": {"name": secret_name, "key": "ca.crt", "optional": True}}
+    return {"name": "SPLITSERVE_CA_CERTS", "valueFrom": source}
+
+
+def _with_rdma(workload: Workload, rdma: RdmaSpec) -> Workload:
+    no_tcp = {"name": "UCX_TLS", "value": "^tcp"}  # or NIXL itself would fall back to it, and nobody would know
+    return dataclasses.replace(
+        workload,
+        limits=workload.limits | {rdma.resource: 1},
+        capabilities=["IPC_LOCK"],
+        annotations={"k8s.v1.cni.cncf.io/networks": rdma.attachment} if rdma.attachment else {},
+        env=[*workload.env, no_tcp] if rdma.required else workload.env,
+    )
 
 
 def _model_source(model: ModelSpec) -> tuple[str, list[Mount]]:
     """The worker's --model-path, and what to mount for it."""
-    if model.scheme == "hf":
-        return model.location, []
+    if model.scheme in ("hf", "s3"):
+        return model.uri.removeprefix("hf://"), []
     if model.scheme == "file":
         host_path = {"hostPath": {"path": model.location, "type": "Directory"}}
         return _MODEL_FOLDER, [Mount("model", _MODEL_FOLDER, host_path)]

@@ -34,4 +34,12 @@ class SetStatus:
     status: Manifest
 
 
-Action = Create | Apply | Delete | SetStatus
+@dataclass(frozen=True)
+class Scale:
+    """Set a PodSet's count, unless someone has changed the PodSet since it was observed."""
+
+    manifest: Manifest
+    replicas: int
+
+
+Action = Create | Apply | Delete | SetStatus | Scale

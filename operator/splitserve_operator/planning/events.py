@@ -19,7 +19,7 @@ def event_for(resource: Manifest, status: Manifest, now: datetime) -> Manifest |
         "metadata": {"generateName": f"{name_of(resource)}-", "namespace": metadata["namespace"]},
         "involvedObject": {field: resource[field] for field in ("apiVersion", "kind")}
         | {field: metadata[field] for field in ("name", "namespace", "uid")},
-        "type": "Warning" if is_stalled or reason in ("Crashed", "OutOfMemory", "PodFailed") else "Normal",
+        "type": "Warning" if is_stalled or reason in ("Crashed", "OutOfMemory", "PodFailed", "NodeLost") else "Normal",
         "reason": reason,
         "message": condition_of(after, "Ready")["message"],
         "firstTimestamp": timestamp(now),

@@ -1,10 +1,11 @@
 """All that a plan knows about the world."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from splitserve_operator.manifests import Manifest, is_owned_by, name_of
+from splitserve_operator.planning.reports import Reports
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Observed:
     now: datetime
     entropy: bytes = field(repr=False)  # for a new Secret
     refused: Sequence[Refused] = ()  # a moment ago, of this same plan's actions
+    reports: Reports = field(default_factory=Reports)
+    missing_apis: Collection[str] = ()  # of the optional ones
 
     def of_kind(self, kind: str) -> list[Manifest]:
         return [manifest for manifest in self.objects if manifest["kind"] == kind]

@@ -4,23 +4,26 @@ A plan takes one step. Whoever runs it observes again and asks for the next, so 
 the operator can be killed at any point.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splitserve.protocol.service import ROLE_LABEL
+from splitserve.protocol.service import ROLE_LABEL, ServiceState
 from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, name_of
-from splitserve_operator.objects.guards import guard_objects
-from splitserve_operator.objects.router import router_objects
-from splitserve_operator.objects.secret import cluster_secret
+from splitserve_operator.objects.router import state_in, state_map
 from splitserve_operator.objects.service import Service, secret_name
-from splitserve_operator.objects.workers import controller_revision, declared_replicas, pod_set
-from splitserve_operator.planning.actions import Action, Apply, Create, Delete
+from splitserve_operator.planning.actions import Action, Apply
 from splitserve_operator.planning.drift import converge
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem
-from splitserve_operator.planning.rollout import Rollout, make_room
-from splitserve_operator.planning.status import service_status
+from splitserve_operator.planning.revisions import Revisions
+from splitserve_operator.planning.rollout import Rollout
+from splitserve_operator.planning.room import make_room
+from splitserve_operator.planning.scaling import autoscale, is_idle
+from splitserve_operator.planning.standing import Standing
+from splitserve_operator.planning.status import Findings, service_status
+from splitserve_operator.planning.surroundings import missing_api, surrounding_actions
+from splitserve_operator.planning.trial import Trial
 from splitserve_operator.resource.errors import InvalidResource
-from splitserve_operator.resource.spec import WORKER_ROLES, RolloutSpec, WorkerRole
 from splitserve_operator.resource.validation import checked_spec
 from splitserve_operator.settings import Settings
 
@@ -29,6 +32,7 @@ from splitserve_operator.settings import Settings
 class Plan:
     actions: list[Action]
     status: Manifest
+    needs_reports: bool = False  # its next step depends on what the routers say
 
 
 def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
@@ -37,75 +41,61 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
     secret = observed.child(resource, "Secret", secret_name(name_of(resource)))
     secret_uid = secret["metadata"]["uid"] if secret else ""
     pod_sets = [each for each in observed.children(resource, "PodSet") if not is_terminating(each)]
-    service, spec_problem, is_paused = None, None, dig(resource, "spec", "paused") is True
+    standing, is_paused = Standing.read(resource, pod_sets), dig(resource, "spec", "paused") is True
+    rollouts = [Rollout(each, observed, secret_uid, standing, is_paused=is_paused) for each in pod_sets]
+    trial = Trial(standing, rollouts, observed, is_paused=is_paused)
+
+    actions: list[Action] = []
+    config_map = observed.child(resource, "ConfigMap", name_of(resource))
+    served_name = state_in(config_map).served_model_name
     try:
         service = Service(resource, checked_spec(resource, settings), settings)
     except InvalidResource as error:
-        spec_problem = Problem("InvalidSpec", str(error), patience_s=0)
-    rules = service.spec.rollout if service else RolloutSpec()
-    rollouts = {
-        label_of(each, ROLE_LABEL): Rollout(each, observed, secret_uid, rules, is_paused=is_paused) for each in pod_sets
-    }
-
-    actions = _spec_actions(service, observed, rollouts, secret_uid) if service else []
-    has_edit = any(not (isinstance(action, Apply) and action.cause == "drifted") for action in actions)
-    if is_paused:
-        actions = []
-        if has_edit or any(rollout.is_midway for rollout in rollouts.values()):
-            spec_problem = spec_problem or Problem("Paused", "an edit waits until spec.paused is false")
-    elif has_edit:
-        spec_problem = Problem("Applying", "applying the spec")
+        spec_problem: Problem | None = Problem("InvalidSpec", str(error), patience_s=0)
+        other_problem = None
+    else:
+        actions, spec_problem = _apply_spec(service, observed, rollouts, secret_uid)
+        other_problem = missing_api(service, observed)
+        served_name = served_name if is_paused else service.served_model_name
     if observed.refused:
         spec_problem = Problem("Refused", observed.refused[0].message, patience_s=0)
 
-    if secret:
-        # A role whose PodSet or revision changes in this step moves its pods in the next.
-        changing = {label_of(action.manifest, ROLE_LABEL) for action in actions}
-        steady = [rollout for role, rollout in rollouts.items() if role not in changing]
-        actions += [action for rollout in steady for action in rollout.actions()]
-        if len(steady) == len(rollouts) and not is_paused:
-            actions += make_room(steady, observed)
-    return Plan(actions, service_status(resource, observed, list(rollouts.values()), spec_problem))
+    # From here on only the PodSets count, so traffic, scaling and repairs go on while the spec is paused or invalid.
+    if secret and rollouts:
+        state = ServiceState(served_model_name=served_name, trial=trial.for_routers(), is_idle=standing.is_idle)
+        actions = [*converge(state_map(resource, state), config_map), *actions]
+        actions += _move_pods(rollouts, observed, actions, is_paused=is_paused)
+    idle = standing.has_served and is_idle(resource, standing.idle_rule, observed, was_idle=standing.is_idle)
+    is_autoscaled = any(rollout.autoscaling and not rollout.autoscaling.external for rollout in rollouts)
+    needs_reports = trial.is_open or is_autoscaled or standing.idle_rule is not None
+    findings = Findings(rollouts, trial, spec_problem, other_problem, is_idle=idle, needs_reports=needs_reports)
+    return Plan(actions, service_status(resource, observed, findings), needs_reports)
 
 
-def _spec_actions(service: Service, observed: Observed, rollouts: dict[str, Rollout], secret_uid: str) -> list[Action]:
-    """All but the workers' pods."""
+def _apply_spec(
+    service: Service, observed: Observed, rollouts: Sequence[Rollout], secret_uid: str
+) -> tuple[list[Action], Problem | None]:
+    """All but the workers' pods, and why those may not be what the spec asks for."""
+    revisions = Revisions(service, observed, {rollout.role: rollout for rollout in rollouts})
+    actions = [*surrounding_actions(service, observed, secret_uid), *revisions.actions()]
+    has_edit = any(not (isinstance(action, Apply) and action.cause == "drifted") for action in actions)
+    if service.spec.paused:
+        is_waiting = has_edit or revisions.problem or any(rollout.is_midway for rollout in rollouts)
+        return [], Problem("Paused", "an edit waits until spec.paused is false") if is_waiting else None
+    return actions, Problem("Applying", "applying the spec") if has_edit else revisions.problem
+
+
+def _move_pods(
+    rollouts: Sequence[Rollout], observed: Observed, earlier: Sequence[Action], *, is_paused: bool
+) -> list[Action]:
+    """A role whose PodSet or revision changes in this step moves its pods in the next."""
+    changing = {label_of(action.manifest, ROLE_LABEL) for action in earlier}
     actions: list[Action] = []
-    if secret_uid:
-        for desired in (*router_objects(service, secret_uid), *guard_objects(service)):
-            actions += converge(desired, observed.child(service.resource, desired["kind"], name_of(desired)))
-        if not service.spec.network.isolate:
-            actions += map(Delete, observed.children(service.resource, "NetworkPolicy"))
-    else:
-        actions.append(Create(cluster_secret(service, observed.entropy)))
-    for role in WORKER_ROLES:
-        rollout = rollouts.get(role)
-        if role in service.spec.roles:
-            actions += _role_actions(service, role, rollout)
-        elif rollout:
-            actions.append(Delete(rollout.pod_set))
+    for rollout in rollouts:
+        if rollout.role not in changing:
+            scaling = autoscale(rollout, observed)
+            changing.update([rollout.role] if scaling else [])
+            actions += scaling or rollout.actions()
+    if not (is_paused or any(rollout.role in changing for rollout in rollouts)):
+        actions += make_room(rollouts, observed.now)
     return actions
-
-
-def _role_actions(service: Service, role: WorkerRole, rollout: Rollout | None) -> list[Action]:
-    if rollout is None:
-        return [Apply(pod_set(service, role, None), "missing")]
-    existing = rollout.pod_set
-    desired = pod_set(service, role, existing)
-    if desired["spec"] != existing["spec"] or declared_replicas(desired) != declared_replicas(existing):
-        # If someone scales in between, this fails instead of undoing it.
-        desired["metadata"]["resourceVersion"] = existing["metadata"]["resourceVersion"]
-        return [Apply(desired, "outdated")]
-
-    number = 1 + max((revision["revision"] for revision in rollout.revisions.values()), default=0)
-    rendered, frozen = controller_revision(service, role, existing, number), rollout.revisions.get(rollout.target)
-    if frozen is None:
-        return [Create(rendered)]
-    if frozen["data"] != rendered["data"] and _never_worked(rollout):
-        # Freezing protects workers that serve. It must not keep a wrong default image after the chart is mended.
-        return [*(Delete(worker.pod) for worker in rollout.new_workers), Delete(frozen)]
-    return []
-
-
-def _never_worked(rollout: Rollout) -> bool:
-    return rollout.proven_revision != rollout.target and all(worker.problem for worker in rollout.new_workers)

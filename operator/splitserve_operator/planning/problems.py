@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from splitserve_operator.manifests import Manifest, condition_of, dig, name_of, seconds_since
-from splitserve_operator.resource.spec import seconds_of
+from splitserve_operator.manifests import Manifest, condition_of, container_status, dig, name_of, seconds_since
+from splitserve_operator.resource.schema import seconds_of
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -28,9 +28,7 @@ def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
     if condition_of(pod, "Ready").get("status") == "True":
         return None
     name, status = name_of(pod), pod.get("status", {})
-    container: Manifest = next(
-        (each for each in status.get("containerStatuses", []) if each["name"] == "splitserve"), {}
-    )
+    container = _container_to_blame(pod)
     waiting = dig(container, "state", "waiting", default={})
     scheduling = condition_of(pod, "PodScheduled")
 
@@ -39,6 +37,11 @@ def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
     if scheduling.get("reason") == "Unschedulable":
         cause = scheduling.get("message", "").partition(" preemption:")[0]
         return Problem("Unschedulable", f"pod {name} fits on no node: {cause}", _PATIENCE_S)
+    if scheduling.get("reason") == "SchedulingGated":
+        gates = ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", []))
+        return Problem("Queued", f"pod {name} waits to be admitted by {gates}")
+    if pod["spec"].get("nodeName") and _is_node_lost(pod):
+        return Problem("NodeLost", f"pod {name} is on {pod['spec']['nodeName']}, which has stopped answering")
     if waiting.get("reason") in _PULL_FAILURES:
         advice = "check spec.runtime.image and spec.runtime.imagePullSecrets"
         cause = waiting.get("message", waiting["reason"])
@@ -64,6 +67,24 @@ def overdue(pod: Manifest, deadline: str, now: datetime) -> Problem | None:
         return None
     advice = "its log shows how far it is; if it only needs longer, raise spec.rollout.progressDeadline"
     return Problem("ProgressDeadlineExceeded", f"pod {name_of(pod)} is not ready after {deadline}; {advice}", 0)
+
+
+def _container_to_blame(pod: Manifest) -> Manifest:
+    """Ours, unless one that a patch has added keeps it from starting or the pod from being ready."""
+    own, status = container_status(pod), pod.get("status", {})
+    if own.get("ready"):
+        return next((each for each in status["containerStatuses"] if not each.get("ready")), own)
+    return next((each for each in status.get("initContainerStatuses", []) if not each.get("ready")), own)
+
+
+def _is_node_lost(pod: Manifest) -> bool:
+    """Only the node controller marks a pod as not ready without a word about its containers."""
+    ready = condition_of(pod, "Ready")
+    return (
+        ready.get("status") == "False"
+        and not ready.get("reason")
+        and condition_of(pod, "ContainersReady").get("status") == "True"
+    )
 
 
 def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:

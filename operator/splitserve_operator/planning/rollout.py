@@ -1,12 +1,14 @@
 """Brings each PodSet's pods to its count and its revision, without giving up a pod that serves before it must.
 
 A PodSet has slots 0 to n-1, and a slot is a DP rank. Each slot holds at most a pod of the requested revision and one
-older pod, which goes once the new one is Ready. This reads only PodSets and their frozen revisions, so it goes on
-replacing dead pods while the InferenceService itself is invalid.
+older pod, which goes once the new one is Ready and has its traffic. This reads nothing of the service's spec, so it
+goes on replacing dead pods while that is invalid.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from splitserve.protocol.service import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
 from splitserve_operator.manifests import Manifest, dig, is_owned_by, is_terminating, label_of, seconds_since, timestamp
@@ -16,14 +18,14 @@ from splitserve_operator.objects.workers import INCARNATION_LABEL, worker_pod
 from splitserve_operator.planning.actions import Action, Create, Delete, SetStatus
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import diagnose, overdue
+from splitserve_operator.planning.standing import Standing
 from splitserve_operator.planning.workers import Worker, number_label
-from splitserve_operator.resource.spec import RolloutSpec
+from splitserve_operator.resource.rules import Autoscaling, DecodeScaling, PrefillScaling
+from splitserve_operator.resource.spec import PodSetSpec, WorkerRole
 from splitserve_operator.resource.status import PodSetStatus
 
 # A dead pod keeps its slot until it is this old, so that one which dies at once is not remade in a tight loop.
 REPLACEMENT_BACKOFF_S = 10.0
-# How long the scheduler gets to find a new pod a place of its own.
-ROOM_PATIENCE_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,29 @@ class Rollout:
     """One PodSet and its pods, sorted into slots."""
 
     def __init__(
-        self, pod_set: Manifest, observed: Observed, secret_uid: str, rules: RolloutSpec, *, is_paused: bool
+        self, pod_set: Manifest, observed: Observed, secret_uid: str, standing: Standing, *, is_paused: bool
     ) -> None:
         self.pod_set = pod_set
-        self.role = label_of(pod_set, ROLE_LABEL)
-        self.target: str = pod_set["spec"]["revision"]
+        self.role = cast(WorkerRole, label_of(pod_set, ROLE_LABEL))
+        self.spec = PodSetSpec.model_validate(pod_set["spec"])
+        self.requested = self.spec.revision
         self._observed = observed
         self._secret_uid = secret_uid
-        self._max_surge = rules.max_surge
+        self._standing = standing
         self._is_paused = is_paused
         self._stored_status = PodSetStatus.model_validate(pod_set.get("status", {}))
         self.revisions = {
             label_of(revision, REVISION_LABEL): revision
             for revision in observed.children(pod_set, "ControllerRevision")
         }
+        # The last revision that served in every slot. A canary that has failed is rolled back to it.
+        proven = self._stored_status.proven_revision
+        self.fallback = proven if proven in self.revisions and proven != self.requested else None
+        is_rejected = standing.is_rejected and not self._is_trusted(self.requested)
+        self.target = self.fallback if self.fallback and is_rejected else self.requested
         pods, events = observed.children(pod_set, "Pod"), observed.of_kind("Event")
         self._workers = [
-            Worker(pod, diagnose(pod, events) or overdue(pod, rules.progress_deadline, observed.now))
+            Worker(pod, diagnose(pod, events) or overdue(pod, standing.rules.progress_deadline, observed.now))
             for pod in pods
             if not is_terminating(pod)
         ]
@@ -74,8 +82,44 @@ class Rollout:
             is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], observed.now) < 0
             for pod in pods
         )
+        self._has_trusted = any(each.is_ready and self._is_trusted(each.revision) for each in self._workers)
+        self._num_slots = 0 if standing.is_idle else self.spec.replicas
         usable = sorted(filter(self._is_usable, self._workers), key=lambda each: (not each.is_ready, each.incarnation))
-        self.slots = [self._fill_slot(index, usable) for index in range(pod_set["spec"]["replicas"])]
+        self.slots = self._without_retirees([self._fill_slot(index, usable) for index in range(self._num_slots)])
+
+    @property
+    def autoscaling(self) -> Autoscaling | None:
+        model = PrefillScaling if self.role == "prefill" else DecodeScaling
+        return None if self.spec.autoscaling is None else model.model_validate(self.spec.autoscaling)
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether pods that come and go are just its daily life."""
+        return self.proven_revision == self.requested and bool(self.spec.autoscaling or self.spec.idle)
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._num_slots > 0 and not self._is_trusted(self.target)
+
+    @property
+    def is_untested(self) -> bool:
+        return self._standing.phase_of(self.target) == "Untested"
+
+    @property
+    def has_never_worked(self) -> bool:
+        is_failing = all(worker.problem for worker in self.new_workers)
+        return is_failing and self.target == self.requested != self.proven_revision
+
+    @property
+    def trusted_workers(self) -> list[Worker]:
+        return [worker for slot in self.slots for worker in slot.workers if self._is_trusted(worker.revision)]
+
+    def num_ready(self, revision: str) -> int:
+        return sum(worker.is_ready and worker.revision == revision for slot in self.slots for worker in slot.workers)
+
+    @property
+    def num_updated(self) -> int:
+        return len(self.new_workers) if self.target == self.requested else 0
 
     @property
     def new_workers(self) -> list[Worker]:
@@ -83,17 +127,19 @@ class Rollout:
 
     @property
     def is_complete(self) -> bool:
-        return all(slot.is_done for slot in self.slots) and len(self._workers) == len(self.slots)
+        is_filled = all(slot.is_done for slot in self.slots) and len(self._workers) == len(self.slots)
+        return is_filled and not self.is_on_trial
 
     @property
     def is_midway(self) -> bool:
         """Whether some slot still waits for its turn."""
-        return any(slot.old and not slot.new for slot in self.slots)
+        return any(slot.old and (not slot.new or self._standing.canary) for slot in self.slots)
 
     @property
     def is_in_motion(self) -> bool:
         """Whether some pod is leaving or arriving, after which there may be room that there is not now."""
-        return self._num_draining > 0 or any(worker.is_scheduled and not worker.is_ready for worker in self.new_workers)
+        is_leaving = self._num_draining > 0 or any(worker.slot >= self._num_slots for worker in self._workers)
+        return is_leaving or any(worker.is_scheduled and not worker.is_ready for worker in self.new_workers)
 
     @property
     def settled_since(self) -> str | None:
@@ -106,12 +152,12 @@ class Rollout:
 
     @property
     def proven_revision(self) -> str | None:
-        is_proven = self.slots and all(slot.is_done for slot in self.slots)
+        is_proven = self.slots and not self.is_on_trial and all(slot.is_done for slot in self.slots)
         return self.target if is_proven else self._stored_status.proven_revision
 
     def actions(self) -> list[Action]:
         kept = {worker for slot in self.slots for worker in slot.workers}
-        in_use = {self.target, self.proven_revision, *(worker.revision for worker in self._workers)}
+        in_use = {self.requested, self.target, self.proven_revision, *(worker.revision for worker in self._workers)}
         actions: list[Action] = [Delete(worker.pod) for worker in self._workers if worker not in kept]
         actions += [Delete(manifest) for revision, manifest in self.revisions.items() if revision not in in_use]
         for incarnation, (slot, revision) in enumerate(self._pods_to_make(), start=self._last_incarnation() + 1):
@@ -127,78 +173,82 @@ class Rollout:
             observed_generation=self.pod_set["metadata"]["generation"],
             replicas=sum(bool(slot.workers) for slot in self.slots),
             ready_replicas=sum(slot.serves for slot in self.slots),
-            updated_replicas=len(self.new_workers),
+            updated_replicas=self.num_updated,
             selector=",".join(f"{label}={value}" for label, value in selector.items()),
             proven_revision=self.proven_revision,
             settled_since=self.settled_since,
             last_incarnation=self._last_incarnation(),
         )
 
+    def _is_trusted(self, revision: str) -> bool:
+        return self._standing.phase_of(revision) == "Accepted"
+
     def _is_usable(self, worker: Worker) -> bool:
         if dig(worker.pod, "metadata", "annotations", SECRET_UID_ANNOTATION) != self._secret_uid:
             return False
-        if worker.is_dead and worker.age_s(self._observed.now) >= REPLACEMENT_BACKOFF_S:
+        if (worker.is_dead or worker.has_lost_its_ports) and worker.age_s(self._observed.now) >= REPLACEMENT_BACKOFF_S:
             return False
-        # A pod of any other revision is an attempt that a later edit overtook.
-        return worker.is_ready or worker.revision in (self.target, self._stored_status.proven_revision)
+        if worker.revision in (self.target, self._stored_status.proven_revision):
+            return True
+        # A pod of any other revision is an attempt that a later edit overtook. It stays only if it gets traffic.
+        return worker.is_ready and (self._is_trusted(worker.revision) or not self._has_trusted)
 
     def _fill_slot(self, index: int, best_first: list[Worker]) -> Slot:
         candidates = [worker for worker in best_first if worker.slot == index]
         new = next((worker for worker in candidates if worker.revision == self.target), None)
         old = next((worker for worker in candidates if worker.revision != self.target), None)
-        return Slot(index, new, None if new and new.is_ready else old)
+        return Slot(index, new, old)
+
+    def _without_retirees(self, slots: list[Slot]) -> list[Slot]:
+        num_left = self._num_slots_to_give_up() - sum(bool(slot.new and not slot.old) for slot in slots)
+        relieved = [slot.index for slot in slots if slot.is_done and slot.old][: max(num_left, 0)]
+        return [Slot(slot.index, slot.new, None) if slot.index in relieved else slot for slot in slots]
+
+    def _num_slots_to_give_up(self) -> int:
+        """The old revision keeps the pods for its share of the traffic."""
+        if not self.is_on_trial:
+            return self._num_slots
+        step = self._standing.step
+        return self._num_slots * step.traffic // 100 if step and self._standing.canary and not self.is_untested else 0
+
+    def _num_slots_to_take(self) -> int:
+        """A revision on trial gets the pods for its share of the traffic, and the other slots stay with the old one."""
+        if not (self.is_on_trial and self.fallback):
+            return self._num_slots
+        if step := self._standing.step:
+            return math.ceil(self._num_slots * step.traffic / 100)
+        return self._standing.rules.max_surge if self._has_trusted else self._num_slots
 
     def _pods_to_make(self) -> Iterator[tuple[int, Manifest]]:
-        target = self.revisions.get(self.target)
-        if target is None:
-            return
+        target, fallback = self.revisions.get(self.target), self.revisions.get(self.fallback or "")
         failing = [worker for worker in self.new_workers if worker.is_failing(self._observed.now)]
         is_refused = any(
             is_owned_by(each.manifest, self.pod_set) and label_of(each.manifest, REVISION_LABEL) == self.target
             for each in self._observed.refused
         )
-        fallback = self.revisions.get(self.proven_revision or "")
-        if (failing or is_refused) and fallback and fallback is not target:
+        if (failing or is_refused or target is None) and fallback and fallback is not target:
             # The rollout stands still, and the revision that worked covers the slots that have nothing better.
             for slot in self.slots:
                 if not slot.old and (not slot.new or slot.new in failing):
                     yield slot.index, fallback
+            return
+        if target is None:
             return
         if self._is_paused:
             yield from ((slot.index, fallback or target) for slot in self.slots if not slot.workers)
             return
         # A pod that is on its way out still holds its GPU, so it counts against the surge.
         num_extra_pods = len(self._workers) + self._num_draining - sum(bool(slot.workers) for slot in self.slots)
-        for slot in self.slots:
-            if not slot.new and (num_extra_pods < self._max_surge or not slot.serves):
-                num_extra_pods += slot.old is not None
+        num_wanted = self._num_slots_to_take() - len(self.new_workers)
+        for slot in sorted((slot for slot in self.slots if not slot.new), key=lambda slot: slot.serves):
+            if num_wanted > 0 and (num_extra_pods < self._standing.rules.max_surge or not slot.serves):
+                num_extra_pods, num_wanted = num_extra_pods + (slot.old is not None), num_wanted - 1
                 yield slot.index, target
+            elif fallback and not slot.old:
+                yield slot.index, fallback
 
     def _last_incarnation(self) -> int:
         """Kept in the status too, so that a name is not used again when its pod is already gone."""
         pods = [pod for pod in self._observed.of_kind("Pod") if label_of(pod, ROLE_LABEL) == self.role]
         numbers = [number_label(pod, INCARNATION_LABEL) for pod in pods]
         return max([self._stored_status.last_incarnation or 0, *numbers])
-
-
-def make_room(rollouts: Sequence[Rollout], observed: Observed) -> list[Action]:
-    """With no spare GPU, an old pod has to go first. Across all roles, at most one slot is given up at a time."""
-    slots = [slot for rollout in rollouts for slot in rollout.slots]
-    in_the_way = [
-        slot.old
-        for slot in slots
-        if slot.new
-        and slot.old
-        and slot.new.unschedulable_s(observed.now) >= ROOM_PATIENCE_S
-        and slot.new.needs_place_of(slot.old)
-    ]
-    if idle := [worker for worker in in_the_way if not worker.is_ready]:
-        return [Delete(worker.pod) for worker in idle]
-    # A pod that has just left may have freed a place that the scheduler has not yet handed on.
-    is_settled = all(
-        rollout.settled_since and seconds_since(rollout.settled_since, observed.now) >= ROOM_PATIENCE_S
-        for rollout in rollouts
-    )
-    if is_settled and all(slot.serves for slot in slots):
-        return [Delete(worker.pod) for worker in in_the_way[:1]]
-    return []

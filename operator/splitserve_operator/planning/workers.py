@@ -43,6 +43,12 @@ class Worker:
     def is_scheduled(self) -> bool:
         return condition_of(self.pod, "PodScheduled").get("status") == "True"
 
+    @property
+    def has_lost_its_ports(self) -> bool:
+        """On a node's own network, to another pod or to any other process. A new pod draws other ports."""
+        message = self.problem.message if self.problem and self.pod["spec"].get("hostNetwork") else ""
+        return "didn't have free ports" in message or "Address already in use" in message
+
     def age_s(self, now: datetime) -> float:
         return seconds_since(self.pod["metadata"]["creationTimestamp"], now)
 
@@ -50,7 +56,7 @@ class Worker:
         """Not a pod that waits for a place, since another pod made in its stead could take that very place."""
         return (
             self.problem is not None
-            and self.problem.reason != "Unschedulable"
+            and self.problem.reason not in ("Unschedulable", "Queued")
             and self.age_s(now) >= self.problem.patience_s
         )
 

@@ -1,5 +1,6 @@
-"""Generates the CRDs from the resource models. `make crds` runs this module in the repository's root."""
+"""Generates the CRDs and a chart's schema from the resource models. `make crds` runs this in the repository's root."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,29 @@ import yaml
 from pydantic import BaseModel
 
 from splitserve_operator.manifests import GROUP, VERSION, Manifest
-from splitserve_operator.resource.spec import NAME_ADVICE, NAME_PATTERN, PodSetSpec, ServiceSpec, cel
+from splitserve_operator.resource.schema import cel
+from splitserve_operator.resource.spec import NAME_ADVICE, NAME_PATTERN, PodSetSpec, ServiceSpec
 from splitserve_operator.resource.status import PodSetStatus, ServiceStatus
 
 FOLDERS = ("crds", "charts/splitserve-crds/templates")
+VALUES_SCHEMA = "charts/inference-service/values.schema.json"
 
 
 def generated_files() -> dict[str, str]:
     """The text of each generated file, by its path in the repository."""
     header = "# Generated from operator/splitserve_operator/resource by `make crds`. Do not edit.\n"
-    return {
+    return {VALUES_SCHEMA: json.dumps(values_schema(), indent=2) + "\n"} | {
         f"{folder}/{crd['spec']['names']['plural']}.yaml": header + yaml.safe_dump(crd, sort_keys=False, width=120)
         for crd in (inference_service_crd(), pod_set_crd())
         for folder in FOLDERS
     }
+
+
+def values_schema() -> Manifest:
+    """The chart's values are a spec, so Helm can refuse a misspelt field before anything is applied."""
+    schema = ServiceSpec.model_json_schema()
+    schema["properties"]["global"] = {"type": "object"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 
 def inference_service_crd() -> Manifest:
@@ -122,6 +132,8 @@ def _structural(node: Manifest, definitions: dict[str, Any]) -> Manifest:
             node["x-kubernetes-preserve-unknown-fields"] = True
         case dict(values):
             node["additionalProperties"] = _structural(values, definitions)
+    if "exclusiveMinimum" in node:  # a flag in OpenAPI 3.0
+        node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
     if "items" in node:
         node["items"] = _structural(node["items"], definitions)
     if "properties" in node:

@@ -8,8 +8,8 @@ import yaml
 from splitserve.errors import StartupError
 from splitserve.options.yaml_files import Loader, open_yaml, source_name
 from splitserve_operator.manifests import GROUP, Manifest
-from splitserve_operator.resource.errors import FieldPath, InvalidResource
-from splitserve_operator.resource.validation import checked_spec, refuse_unknown_fields
+from splitserve_operator.resource.errors import FieldPath, InvalidResource, refuse_unknown_fields
+from splitserve_operator.resource.validation import checked_spec
 from splitserve_operator.settings import Settings
 
 _METADATA_FIELDS = (

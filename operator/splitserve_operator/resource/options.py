@@ -7,7 +7,8 @@ from splitserve.errors import OptionError
 from splitserve.options import MetricsOptions, RequestLogOptions, ServeOptions, from_mapping, to_argv
 from splitserve.options.parsing import canonical_name, checked_value
 from splitserve_operator.resource.errors import InvalidResource
-from splitserve_operator.resource.spec import ServiceSpec, WorkerRole, seconds_of
+from splitserve_operator.resource.schema import seconds_of
+from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 
 _ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions) for field in fields(group)}
 _ABOUT_CLIENTS.add("sse_keep_alive_interval")
@@ -24,6 +25,8 @@ _OWNED_BY_OPERATOR = {
     "api_key_file": "use spec.router.apiKeySecretRef",
     "admin_api_key": _WORKER_KEY,
     "admin_api_key_file": _WORKER_KEY,
+    "ssl_certfile": "use spec.router.tlsSecretRef",
+    "ssl_keyfile": "use spec.router.tlsSecretRef",
     "disaggregation_mode": "use spec.prefill and spec.decode",
     "disaggregation_bootstrap_port": _WIRED,
     "host": _WIRED,
@@ -55,6 +58,8 @@ def router_options(spec: ServiceSpec) -> dict[str, Any]:
     """The router's own, and those of the whole service that concern its clients' requests."""
     given = _by_canonical_name(spec.runtime.options, "runtime")
     own = spec.router.model_dump(include={"policy", "min_remote_prefill_tokens"}, exclude_defaults=True)
+    if spec.idle:
+        own["worker_wait_timeout"] = seconds_of(spec.idle.wake_timeout)
     return own | {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS}
 
 

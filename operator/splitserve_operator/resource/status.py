@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from splitserve_operator.resource.spec import Schema
+from splitserve_operator.resource.schema import Schema
 
 
 class Report(Schema):
@@ -29,6 +29,31 @@ class Counts(Report):
     summary: str = Field(description="Ready and wanted pods, as in 1/2.")
 
 
+Phase = Literal["Untested", "Canary", "Accepted"]
+
+
+class RevisionStatus(Report):
+    role: str
+    revision: str
+    phase: Phase = Field(description="Untested until KV has moved through it, then Canary if there are steps.")
+    ready_replicas: int
+    traffic_percent: int = Field(description="Its share of the role's new requests.")
+    commit: str | None = Field(default=None, description="Of the model on the hub.")
+
+
+class CanaryStatus(Report):
+    revisions: list[str] = Field(description="The requested ones when it began.")
+    rules: str = Field(description="A hash of the rules by which it is judged.")
+    step: int = Field(description="The index of the step in spec.rollout.steps.")
+    since: str | None = Field(default=None, description="Since when it has had the step's whole share.")
+    failure: str | None = Field(default=None, description="Why it has lost its traffic.")
+
+
+class TransportStatus(Report):
+    name: str = Field(description="cuda_ipc, nixl, mooncake or tcp.")
+    reason: str = Field(description="Why no better one is in use.")
+
+
 class ServiceStatus(Report):
     # With no default, kstatus would take a resource that the operator has not seen yet for a healthy one.
     observed_generation: int = Field(default=-1, description="The generation that this status describes.")
@@ -39,6 +64,10 @@ class ServiceStatus(Report):
     prefill: Counts | None = None
     decode: Counts | None = None
     router: Counts | None = None
+    revisions: list[RevisionStatus] = Field(default=[], description="Those that are requested or still have pods.")
+    canary: CanaryStatus | None = None
+    transports: list[TransportStatus] = Field(default=[], description="How KV moves from prefill to decode.")
+    idle: bool = Field(default=False, description="The workers are stopped until a request comes.")
 
 
 class PodSetStatus(Report):

@@ -1,34 +1,19 @@
 """Turns a manifest into a checked spec. This holds the checks that the CRD cannot make, and repeats those it can."""
 
-import difflib
 import re
 import typing
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from splitserve_operator.manifests import API_VERSION, Manifest, dig
-from splitserve_operator.resource.errors import FieldPath, InvalidResource
+from splitserve_operator.resource.errors import FieldPath, InvalidResource, unknown_field
 from splitserve_operator.resource.options import role_options
-from splitserve_operator.resource.spec import NAME_ADVICE, NAME_PATTERN, PodOverrides, ServiceSpec
+from splitserve_operator.resource.privileges import check_host_path, check_pod, require
+from splitserve_operator.resource.spec import NAME_ADVICE, NAME_PATTERN, ServiceSpec
 from splitserve_operator.settings import Settings
 
 _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
-_QUANTITY_PATTERN = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
-_ENV_FIELDS = ("name", "value", "valueFrom")
-# Those that the `restricted` Pod Security level admits.
-_SAFE_VOLUME_TYPES = (
-    "configMap",
-    "csi",
-    "downwardAPI",
-    "emptyDir",
-    "ephemeral",
-    "image",
-    "persistentVolumeClaim",
-    "projected",
-    "secret",
-)
 
 
 def checked_spec(resource: Manifest, settings: Settings) -> ServiceSpec:
@@ -38,24 +23,15 @@ def checked_spec(resource: Manifest, settings: Settings) -> ServiceSpec:
         spec = ServiceSpec.model_validate(resource.get("spec") or {})
     except ValidationError as error:
         raise _explain(error) from None
+    namespace = dig(resource, "metadata", "namespace", default="default")
     if spec.model.scheme == "file":
-        _check_host_path(spec.model.location, ("spec", "model", "uri"), settings)
+        check_host_path(spec.model.location, ("spec", "model", "uri"), settings)
     for role, role_spec in spec.roles.items():
         role_options(spec, role)
-        _check_pod(role_spec.pod, ("spec", role, "pod"), settings)
-    _check_pod(spec.router.pod, ("spec", "router", "pod"), settings)
+        check_pod(role_spec.pod, ("spec", role, "pod"), namespace, settings)
+    check_pod(spec.router.pod, ("spec", "router", "pod"), namespace, settings)
+    _check_combinations(spec, namespace, settings)
     return spec
-
-
-def refuse_unknown_fields(fields: Manifest, known: Sequence[str], path: FieldPath) -> None:
-    for field in fields:
-        if field not in known:
-            raise InvalidResource((*path, field), _unknown_field(field, known))
-
-
-def _unknown_field(field: str, known: Sequence[str]) -> str:
-    nearest = difflib.get_close_matches(field, known, n=1)
-    return f"unknown field; did you mean {nearest[0]!r}?" if nearest else f"unknown field; expected {', '.join(known)}"
 
 
 def _check_envelope(resource: Manifest) -> None:
@@ -70,36 +46,19 @@ def _check_envelope(resource: Manifest) -> None:
         raise InvalidResource(("metadata", "name"), "is required" if name is None else f"{name!r} {NAME_ADVICE}")
 
 
-def _check_pod(pod: PodOverrides, path: FieldPath, settings: Settings) -> None:
-    for field, key in (("env", "name"), ("volumes", "name"), ("volumeMounts", "mountPath")):
-        for index, entry in enumerate(pod.to_json().get(field, [])):
-            if not isinstance(entry.get(key), str):
-                raise InvalidResource((*path, field, index, key), "is required, and must be a string")
-    for section, quantities in pod.resources.to_json().items():
-        for name, quantity in quantities.items():
-            if not re.fullmatch(_QUANTITY_PATTERN, str(quantity).strip()):
-                problem = f"{quantity!r} is not a quantity like 2, 500m or 4Gi"
-                raise InvalidResource((*path, "resources", section, name), problem)
-    for index, variable in enumerate(pod.env):
-        refuse_unknown_fields(variable, _ENV_FIELDS, (*path, "env", index))
-        if not isinstance(variable.get("value", ""), str):
-            raise InvalidResource((*path, "env", index, "value"), "must be a string; put it in quotes")
-    for index, volume in enumerate(pod.volumes):
-        for volume_type in sorted(volume.keys() - {"name", *_SAFE_VOLUME_TYPES}):
-            where = (*path, "volumes", index, volume_type)
-            if volume_type != "hostPath":
-                raise InvalidResource(where, f"must be hostPath or one of {', '.join(_SAFE_VOLUME_TYPES)}")
-            _check_host_path(str(dig(volume, "hostPath", "path")), where, settings)
-
-
-def _check_host_path(host_path: str, path: FieldPath, settings: Settings) -> None:
-    if not settings.allows_host_path(host_path):
-        allowed = ", ".join(settings.allowed_host_paths) or "none"
-        raise InvalidResource(
-            path,
-            f"{host_path} is not under an allowed host path ({allowed}); "
-            "add it to the operator chart's allowedHostPaths (--allow-host-path)",
-        )
+def _check_combinations(spec: ServiceSpec, namespace: str, settings: Settings) -> None:
+    if spec.network.rdma:
+        require(settings, "rdma", ("spec", "network", "rdma"))
+    if gateway := spec.network.gateway_ref:
+        require(settings, f"gateway={gateway.namespace or namespace}/{gateway.name}", ("spec", "network", "gatewayRef"))
+    if spec.router.pod.host_network:
+        raise InvalidResource(("spec", "router", "pod", "hostNetwork"), "is for workers; routers are behind a Service")
+    for role, role_spec in spec.roles.items():
+        if role_spec.pod.host_network and spec.network.isolate:
+            problem = "takes the pods out of reach of network.isolate; set only one of the two"
+            raise InvalidResource(("spec", role, "pod", "hostNetwork"), problem)
+        if spec.model.cache and any(volume["name"] == "cache" for volume in role_spec.pod.volumes):
+            raise InvalidResource(("spec", role, "pod", "volumes"), "replaces the volume of model.cache; set only one")
 
 
 def _explain(error: ValidationError) -> InvalidResource:
@@ -108,7 +67,7 @@ def _explain(error: ValidationError) -> InvalidResource:
     location = first["loc"]
     match first["type"]:
         case "extra_forbidden":
-            problem = _unknown_field(str(location[-1]), _fields_at(location[:-1]))
+            problem = unknown_field(str(location[-1]), _fields_at(location[:-1]))
         case "missing":
             problem = "is required"
         case "value_error":

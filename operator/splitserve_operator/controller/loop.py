@@ -1,0 +1,91 @@
+"""What the operator does while it holds the Lease: work the queue, hear the routers, and doubt its watches."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import aiohttp
+
+from splitserve_operator.controller import metrics
+from splitserve_operator.controller.api import Api, ApiError
+from splitserve_operator.controller.observe import find_missing_apis
+from splitserve_operator.controller.polling import Poller
+from splitserve_operator.controller.queue import Cause, Key, WorkQueue
+from splitserve_operator.controller.reconcile import Reconciler
+from splitserve_operator.manifests import name_of
+
+logger = logging.getLogger(__name__)
+
+NUM_WORKERS = 4
+# Backoffs, holds and deadlines pass without an event.
+RECHECK_S = 5.0
+_DISCOVERY_RETRY_S = 1.0
+
+
+class Controller:
+    def __init__(self, api: Api, reconciler: Reconciler, namespaces: Sequence[str], resync_s: float) -> None:
+        self.queue = WorkQueue(self._look_at)
+        self._api = api
+        self._reconciler = reconciler
+        self._namespaces = namespaces
+        self._resync_s = resync_s
+        self._states: dict[Key, str] = {}
+        # Compressed, a report could be of any size.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+        )
+        self._poller = Poller(self._session, lambda key: self.queue.add(key, Cause.TIME), resync_s)
+        metrics.QUEUE_LENGTH.set_function(self.queue.__len__)
+
+    async def run(self) -> None:
+        try:
+            while not await self._discover():  # noqa: ASYNC110
+                await asyncio.sleep(_DISCOVERY_RETRY_S)
+            await asyncio.gather(self._resync(), *(self.queue.work() for _ in range(NUM_WORKERS)))
+        finally:
+            self._poller.close()
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def _look_at(self, key: Key, cause: Cause) -> float | None:
+        reports = self._poller.reports(key)
+        outcome = await asyncio.to_thread(self._reconciler.reconcile, key, reports, has_changed=cause > Cause.TIME)
+        if state := self._states.pop(key, None):
+            metrics.SERVICES.labels(state).dec()
+        if outcome is None:
+            self._poller.follow(key, [], closely=False)
+            return None
+        self._states[key] = outcome.state
+        metrics.SERVICES.labels(outcome.state).inc()
+        self._poller.follow(key, outcome.report_urls, closely=outcome.needs_reports)
+        return RECHECK_S if outcome.needs_reports or outcome.state != "Ready" else None
+
+    async def _discover(self) -> bool:
+        try:
+            self._reconciler.missing_apis = await asyncio.to_thread(find_missing_apis, self._api)
+        except ApiError as error:
+            logger.warning("cannot find out which APIs the cluster has: %s", error)
+            return False
+        return True
+
+    async def _resync(self) -> None:
+        """A watch that reconnects can miss a deletion, and Secrets and the optional kinds are not watched at all."""
+        while True:
+            try:
+                keys = sorted({*await asyncio.to_thread(self._list_services), *self._states})
+            except ApiError as error:
+                logger.warning("cannot list services: %s", error)
+                keys = []
+            else:
+                logger.info("resync of %d services", len(keys))
+            for key in keys:  # spread over the period, so that an edit never meets them all in the queue
+                self.queue.add(key, Cause.DOUBT)
+                await asyncio.sleep(self._resync_s / len(keys))
+            await asyncio.sleep(0 if keys else self._resync_s)
+            await self._discover()
+
+    def _list_services(self) -> list[Key]:
+        scopes: Sequence[str | None] = self._namespaces or [None]
+        resources = (each for namespace in scopes for each in self._api.list("InferenceService", namespace))
+        return [Key(resource["metadata"]["namespace"], name_of(resource)) for resource in resources]
