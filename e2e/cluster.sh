@@ -10,11 +10,13 @@
 #   cluster.sh buildah ARG...     run buildah on the cluster's image store
 #   cluster.sh load-image IMAGE   copy an image to every node: the name of one
 #                                 made with `buildah` above, or an archive file
+#   cluster.sh freeze NODE        stop all that runs on a node, until `thaw NODE`
+#   cluster.sh restart-api        kill the API server, which starts again 5 s later
 #   cluster.sh down               stop everything (logs and built images stay)
 #
 #   CLUSTER_DIR     state directory          (default /var/tmp/splitserve-e2e)
 #   CLUSTER_TOOLS   where programs go        (default $CLUSTER_DIR/tools)
-#   CLUSTER_NODES   number of nodes, 1 to 9  (default 1)
+#   CLUSTER_NODES   number of nodes, 1 to 9  (default 2)
 #
 # Layout. Each box has its own net, mount, pid, cgroup, uts and ipc namespaces:
 #
@@ -28,7 +30,7 @@ set -euo pipefail
 SELF=$(realpath "${BASH_SOURCE[0]}")
 CLUSTER_DIR=$(realpath -m "${CLUSTER_DIR:-/var/tmp/splitserve-e2e}")
 CLUSTER_TOOLS=$(realpath -m "${CLUSTER_TOOLS:-$CLUSTER_DIR/tools}")
-CLUSTER_NODES=${CLUSTER_NODES:-1}
+CLUSTER_NODES=${CLUSTER_NODES:-2}
 export CLUSTER_DIR CLUSTER_TOOLS CLUSTER_NODES
 
 RUN=$CLUSTER_DIR/cluster-run       # one cluster's state; deleted by `down`
@@ -68,6 +70,15 @@ daemon() {
   local name=$1
   shift
   "$@" </dev/null >>"$LOGS/$name.log" 2>&1 &
+}
+
+# supervised NAME CMD...: run CMD again whenever it ends, with its pid in NAME.pid.
+supervised() {
+  while true; do
+    "${@:2}" &
+    echo $! >"$RUN/$1.pid"
+    wait $! || sleep 5
+  done
 }
 
 # Print the pid of the cluster's first process; fail if it is not running.
@@ -217,7 +228,7 @@ run_control() {
   daemon etcd etcd --data-dir "$RUN/etcd" --logger zap --unsafe-no-fsync \
     --listen-client-urls http://127.0.0.1:2379 \
     --advertise-client-urls http://127.0.0.1:2379
-  daemon apiserver kube-apiserver \
+  daemon apiserver supervised apiserver kube-apiserver \
     --etcd-servers http://127.0.0.1:2379 \
     --advertise-address "$CONTROL_IP" \
     --service-cluster-ip-range "$SERVICE_CIDR" \
@@ -309,6 +320,7 @@ tlsPrivateKeyFile: $PKI/node-$n.key
 clusterDomain: cluster.local
 clusterDNS: [$CONTROL_IP]
 resolvConf: ""
+syncFrequency: 10s # which is how soon a changed Secret reaches a pod
 cgroupDriver: cgroupfs
 failCgroupV1: false
 failSwapOn: false
@@ -410,7 +422,7 @@ cmd_buildah() {
 }
 
 cmd_load_image() {
-  local image=${1:?usage: cluster.sh load-image IMAGE} oci=$IMAGES/oci node manifest tmp
+  local image=${1:?usage: cluster.sh load-image IMAGE} oci=$IMAGES/oci node manifest tmp imports=()
   init_pid >/dev/null || die "the cluster is not up"
   if [[ -f $image ]]; then
     for node in "$RUN"/node-?; do node_ctr "$node" images import "$image"; done
@@ -432,10 +444,12 @@ cmd_load_image() {
     "$oci/blobs/${manifest/://}" | sort -u >"$tmp/needed"
   for node in "$RUN"/node-?; do
     node_ctr "$node" content list --quiet | sort | comm -23 "$tmp/needed" - |
-      sed 's|^sha256:|blobs/sha256/|' >"$tmp/missing"
-    tar -c -C "$tmp" index.json -C "$oci" oci-layout -T "$tmp/missing" |
-      node_ctr "$node" images import -
+      sed 's|^sha256:|blobs/sha256/|' >"$tmp/${node##*/}"
+    tar -c -C "$tmp" index.json -C "$oci" oci-layout -T "$tmp/${node##*/}" |
+      node_ctr "$node" images import - &
+    imports+=($!)
   done
+  for node in "${imports[@]}"; do wait "$node"; done
   rm -r "$tmp"
 }
 
@@ -525,6 +539,19 @@ cmd_exec() {
     sh -c 'mount --bind "$0" /etc/resolv.conf && exec "$@"' "$RUN/resolv.conf" "$@"
 }
 
+set_freezer() {
+  [[ $1 == node-[1-9] ]] || die "not a node: $1"
+  echo "$2" >"$(grep freezer "$RUN/cgroups")/$1/freezer.state"
+}
+cmd_freeze() { set_freezer "${1:-}" FROZEN; }
+cmd_thaw() { set_freezer "${1:-}" THAWED; }
+
+cmd_restart_api() {
+  local pid
+  pid=$(init_pid) || die "the cluster is not up"
+  nsenter --target "$pid" --pid kill -KILL "$(<"$RUN/apiserver.pid")"
+}
+
 remove_cgroups() {
   local dir busy=0
   while read -r dir; do
@@ -550,7 +577,7 @@ main() {
   local command=${1:-help}
   shift || true
   case $command in
-    install | up | exec | buildah | load-image | down)
+    install | up | exec | buildah | load-image | freeze | thaw | restart-api | down)
       ((EUID == 0)) || die "must run as root; docs/kubernetes.md shows how to run the tests on kind instead"
       "cmd_${command//-/_}" "$@"
       ;;

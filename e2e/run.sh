@@ -13,5 +13,13 @@ trap 'exit 143' TERM HUP
 e2e/build-images.sh
 # The cluster's network has no route out, so the weights are downloaded first.
 .venv/bin/python e2e/support/weights.py
-E2E_LOAD_IMAGE="$(printf %q "$cluster") load-image" HF_HUB_OFFLINE=1 \
-  "$cluster" exec -- .venv/bin/pytest e2e --verbose --durations=10 "$@"
+E2E_LOAD_IMAGE="$(printf %q "$cluster") load-image"
+export E2E_CLUSTER=$cluster E2E_LOAD_IMAGE HF_HUB_OFFLINE=1
+pytest() { "$cluster" exec -- .venv/bin/pytest e2e --verbose --durations=10 "$@"; }
+if (($#)); then
+  pytest "$@"
+else
+  # Most tests only wait, so they go side by side. Those that disturb the operator or a node go alone.
+  pytest -m "not exclusive" --numprocesses 4 --dist loadscope
+  pytest -m exclusive
+fi

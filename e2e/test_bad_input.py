@@ -3,16 +3,17 @@
 import pytest
 import yaml
 
-from kube import NODE_FOLDER, ROOT, wait_for
+from kube import NODE_FOLDER, NOWHERE, ROOT, wait_for
 from service_resources import AGAINST_THE_SCHEMA, service_resource
 
-# For pods that a test has no use for, which would only take its cores.
-NOWHERE = {"pod": {"nodeSelector": {"splitserve.dev/no-such-node": "true"}}}
+UNFETCHED = {"uri": "hf://acme/chat", "revision": "0" * 40}  # a commit, so that no pod asks a hub for one
 
 
 @pytest.fixture
 def apply(namespace):
-    yield lambda name, **sections: namespace.apply(service_resource(name, prefill=None, **sections))
+    yield lambda name, **sections: namespace.apply(
+        service_resource(name, prefill=None, **{"model": UNFETCHED} | sections)
+    )
     namespace.kubectl("delete", "ssvc", "--all")
 
 
@@ -65,13 +66,16 @@ def test_pods_that_cannot_run_stall_each_with_its_cause(namespace, apply):
     apply("huge", decode=huge, router=huge)
     unmountable = {"pod": {"volumes": [{"name": "tmp", "secret": {"secretName": "absent-volume"}}]}}
     apply("unmounted", decode=unmountable, router={"apiKeySecretRef": {"name": "absent-key"}})
-    apply("tokenless", model={"uri": "hf://acme/chat", "secretRef": {"name": "absent-token"}}, router=NOWHERE)
+    apply("tokenless", model=UNFETCHED | {"secretRef": {"name": "absent-token"}}, router=NOWHERE)
     offline = {"pod": {"env": [{"name": "HF_HUB_OFFLINE", "value": "1"}]}}
     apply("misnamed", model={"uri": "hf://acme/no-such-model"}, decode=offline, router=NOWHERE)
+    starved = {"pod": offline["pod"] | {"resources": {"limits": {"memory": "24Mi"}}}}
+    apply("starved", decode=starved, router=NOWHERE)
 
+    assert "raise pod.resources.limits.memory" in namespace.wait_for_stall("starved", "OutOfMemory")
     assert "Insufficient memory" in namespace.wait_for_stall("huge", "Unschedulable")
     assert 'secret "absent-' in namespace.wait_for_stall("unmounted", "MountFailed")
     assert 'secret "absent-token" not found' in namespace.wait_for_stall("tokenless", "ContainerNotStarted")
     message = namespace.wait_for_stall("misnamed", "Crashed")
-    assert "splitserve serve: cannot download acme/no-such-model from the hub" in message
+    assert "cannot download acme/no-such-model from the hub" in message
     assert "\n" not in message

@@ -6,14 +6,12 @@ import httpx
 import openai
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
-from kube import ROOT, label, operator_log, uids, wait_for
+from kube import ROOT, label, metric, uids, wait_for
 from tiny_models import distinct_ids, reference_greedy
 from weights import REAL_MODEL, download
 
-ALL_KINDS = "ssvc,pdb,podsets,controllerrevisions,pods,deployments,services,configmaps,secrets,sa,roles,rolebindings"
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4  # layers, K and V, KV heads, head size, float32
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -47,11 +45,6 @@ def generate(url, input_ids, num_tokens):
     parameters = {"temperature": 0, "max_new_tokens": num_tokens, "ignore_eos": True}
     request = {"input_ids": input_ids, "sampling_params": parameters}
     return httpx.post(f"{url}/generate", json=request, timeout=300).raise_for_status().json()
-
-
-def metric(text, name, keep):
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    return sum(sample.value for sample in samples if sample.name == name and keep(sample.labels))
 
 
 def test_kubectl_shows_the_service_ready_with_its_counts_and_url(namespace, url):
@@ -95,32 +88,6 @@ def test_a_worker_answers_probes_but_no_request_without_its_key(namespace, url):
         assert httpx.post(f"{worker}/generate", json={"text": "Hi"}, timeout=60).status_code == 401
 
 
-def test_a_service_at_rest_costs_no_writes(namespace, url):
-    def snapshot():
-        """The API server counts even a write that changes nothing."""
-        num_writes = metric(
-            namespace.kubectl("get", "--raw", "/metrics").stdout,
-            "apiserver_request_total",
-            lambda labels: (
-                labels["verb"] == "APPLY"
-                or (labels["group"] == "splitserve.dev" and labels["verb"] not in ("GET", "LIST", "WATCH"))
-            ),
-        )
-        return num_writes, {each["metadata"]["uid"]: each["metadata"] for each in namespace.list(ALL_KINDS)}
-
-    wait_for(
-        "other tests' objects to go",
-        lambda: len(namespace.kubectl("get", "podsets", "-A", "-oname").stdout.split()) == 2,
-    )
-    before, num_resyncs = snapshot(), operator_log().count("resync of")
-    wait_for("two whole resyncs", lambda: operator_log().count("resync of") >= num_resyncs + 3)
-    assert snapshot() == before
-    assert before[0] > 0
-    metadata = namespace.get("ssvc", "chat")["metadata"]
-    assert "finalizers" not in metadata
-    assert list(metadata["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
-
-
 def test_scaling_to_two_and_two_gives_each_rank_traffic_and_scaling_in_removes_the_highest(namespace, url):
     first_pods = namespace.pods("chat")
     resource = chat_resource()
@@ -131,6 +98,8 @@ def test_scaling_to_two_and_two_gives_each_rank_traffic_and_scaling_in_removes_t
     namespace.apply(resource)
     namespace.apply(resource, "--server-side")
     pods = namespace.wait_for_workers("chat", 4)
+    namespace.kubectl("diff", "-f", "-", stdin=json.dumps(resource))
+    assert len({pod["spec"]["nodeName"] for pod in pods}) == min(len(namespace.nodes()), 4)
 
     expected = [("decode", 0), ("decode", 1), ("prefill", 0), ("prefill", 1)]
     assert sorted((label(pod, "role"), int(label(pod, "dp-rank"))) for pod in pods) == expected

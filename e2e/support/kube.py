@@ -10,11 +10,16 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
 ROOT = Path(__file__).parents[2]
 OPERATOR_IMAGE = "localhost/splitserve-operator:e2e"
 RUNTIME_IMAGE = "localhost/splitserve:e2e"
 NODE_FOLDER = "/var/lib/splitserve-e2e"
 PATIENCE_S = 300
+# For pods that a test has no use for, which would only take its cores.
+NOWHERE = {"pod": {"nodeSelector": {"splitserve.dev/no-such-node": "true"}}}
 
 
 def run(*command, stdin=None, check=True):
@@ -23,9 +28,9 @@ def run(*command, stdin=None, check=True):
     return result
 
 
-def wait_for(what, probe):
+def wait_for(what, probe, patience_s=PATIENCE_S):
     """Poll until `probe` returns something true, and return that."""
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + patience_s
     while not (value := probe()):
         assert time.monotonic() < deadline_s, f"timed out waiting for {what}"
         time.sleep(1)
@@ -39,6 +44,10 @@ def condition(manifest, condition_type):
 
 def uids(manifests):
     return {manifest["metadata"]["uid"] for manifest in manifests}
+
+
+def name_of(manifest):
+    return manifest["metadata"]["name"]
 
 
 def label(pod, name):
@@ -72,6 +81,11 @@ class Namespace:
     def list(self, kinds, selector=""):
         return json.loads(self.kubectl("get", kinds, "-l", selector, "-o", "json").stdout)["items"]
 
+    def nodes(self):
+        """The names of those that take pods."""
+        nodes = self.list("nodes")
+        return [node["metadata"]["name"] for node in nodes if "control-plane" not in str(node["spec"].get("taints"))]
+
     def pods(self, service, role="prefill,decode"):
         """Those that are not on their way out."""
         pods = self.list("pods", f"splitserve.dev/service={service},splitserve.dev/role in ({role})")
@@ -95,7 +109,7 @@ class Namespace:
         assert not condition(resource, "Reconciling")
         return condition(resource, "Stalled")["message"]
 
-    def wait_for_workers(self, service, count, *, other_than=frozenset()):
+    def wait_for_workers(self, service, count, *, other_than=frozenset(), patience_s=PATIENCE_S):
         """Wait until exactly `count` workers exist, all Ready and none with a UID in `other_than`."""
 
         def probe():
@@ -103,7 +117,7 @@ class Namespace:
             is_done = len(pods) == count and all(condition(pod, "Ready") for pod in pods)
             return pods if is_done and not uids(pods) & other_than else None
 
-        pods = wait_for(f"{count} workers of {service}", probe)
+        pods = wait_for(f"{count} workers of {service}", probe, patience_s)
         self.wait_for_condition(service, "Ready")
         return pods
 
@@ -142,29 +156,38 @@ class Namespace:
         url = wait_for("the URL", lambda: self.get("ssvc", service)["status"].get("url"))
         probe = {"readinessProbe": {"tcpSocket": {"port": 8000}, "periodSeconds": 1}}
         relay = Path(__file__).with_name("relay.py").read_text()
-        self.run_pod(f"{service}-relay", ["python", "-c", relay, url], container=probe)
+        node = self.nodes()[0]  # the one that no test freezes
+        self.run_pod(f"{service}-relay", ["python", "-c", relay, url], container=probe, nodeName=node)
         with self.forward(f"{service}-relay", 8000) as local_url:
-            yield local_url
+            yield local_url.replace("http", url.partition(":")[0])
 
     def claim_weights(self):
         """Make the claim `weights`, for the folder that the `weights` fixture fills."""
-        storage = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-        volume = storage | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": NODE_FOLDER}}
-        volume["claimRef"] = {"namespace": self.name, "name": "weights"}
-        claim = storage | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": self.name}
-        self.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": volume})
-        self.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "weights"}, "spec": claim}
-        )
+        self.claim("weights", NODE_FOLDER, "ReadOnlyMany")
+
+    def claim(self, name, node_folder, access_mode):
+        storage = {"accessModes": [access_mode], "storageClassName": ""}
+        volume = storage | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": node_folder}}
+        volume["claimRef"] = {"namespace": self.name, "name": name}
+        claim = storage | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": f"{self.name}-{name}"}
+        metadata = {"name": f"{self.name}-{name}", "labels": {"namespace": self.name}}
+        self.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})
+        self.apply({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim})
+
+    def evict(self, pod):
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}})
+        path = f"/api/v1/namespaces/{self.name}/pods/{name_of(pod)}/eviction"
+        return self.kubectl("create", "--raw", path, "-f", "-", stdin=eviction, check=False)
 
     def delete(self):
         self.kubectl("delete", "ssvc", "--all")
         self.kubectl("delete", "namespace", self.name, "--wait=false")
-        self.kubectl("delete", "persistentvolume", self.name, "--wait=false", "--ignore-not-found")
+        self.kubectl("delete", "persistentvolume", "-l", f"namespace={self.name}", "--wait=false")
 
     def describe(self):
         """What to look at when a test has failed."""
         report = [self.kubectl("get", "ssvc,podsets,pods", "-o", "wide", check=False).stdout]
+        report.append(self.kubectl("get", "ssvc", "-o", "jsonpath={..status}", check=False).stdout)
         for pod in self.list("pods"):
             name = pod["metadata"]["name"]
             report.append(f"--- {name}\n{self.kubectl('logs', name, '--tail=30', check=False).stdout}")
@@ -181,11 +204,23 @@ def install_operator(*settings):
         f"runtime.image={RUNTIME_IMAGE}",
         "runtime.accelerator=cpu",
         f"allowedHostPaths={{{NODE_FOLDER}}}",
+        "allow={host-network,gateway=gateways/public}",
         "resyncSeconds=10",
         *settings,
     ]
     flags = [f"--set={value}" for value in values]
     SYSTEM.helm("upgrade", "--install", "--wait", "splitserve-operator", "charts/splitserve-operator", *flags)
+
+
+def control_cluster(*arguments):
+    if not (script := os.environ.get("E2E_CLUSTER")):
+        pytest.skip("needs the cluster of `make e2e`")
+    run(script, *arguments)
+
+
+def metric(text, name, keep=lambda labels: True):
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.name == name and keep(sample.labels))
 
 
 def operator_log():

@@ -17,7 +17,7 @@ async def relay(client_reader, client_writer):
     with contextlib.closing(client_writer):
         if first_bytes := await client_reader.read(65536):  # a probe sends none
             target = urlsplit(sys.argv[1])
-            reader, writer = await asyncio.open_connection(target.hostname, target.port or 80)
+            reader, writer = await asyncio.open_connection(target.hostname, 443 if target.scheme == "https" else 80)
             writer.write(first_bytes)
             await asyncio.gather(copy(client_reader, writer), copy(reader, client_writer))
 

@@ -14,7 +14,7 @@ def download():
 
 
 def stage(folder):
-    """Fill `folder` with hub/, a Hugging Face cache that holds the real model, and tiny/."""
+    """Fill `folder` with hub/, a Hugging Face cache that holds the real model, two tiny ones, and an empty cache/."""
     from tiny_models import write_tiny_model
 
     snapshot = download()
@@ -23,6 +23,9 @@ def stage(folder):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(snapshot.name)
     write_tiny_model(folder / "tiny")
+    write_tiny_model(folder / "other", seed=1)
+    (folder / "cache").mkdir()
+    (folder / "cache").chmod(0o777)  # Kubernetes leaves the owner of a host path alone
 
 
 if __name__ == "__main__":
