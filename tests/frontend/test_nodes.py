@@ -9,6 +9,7 @@ import pytest
 from scripted_engine import ScriptedWorker
 from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
+from splitserve.launch.credentials import open_keys
 from splitserve.launch.nodes import RouterNode, WorkerNode
 from splitserve.options import RouterOptions, ServeOptions, from_mapping
 from splitserve.routing.discovery import fixed_workers
@@ -16,7 +17,8 @@ from splitserve.routing.worker import Listing, WorkerSpec
 
 
 async def status_of(node, listener, path, key=None):
-    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control)
+    keys = [open_keys("--api-key", each, None) for each in (listener.api_key, listener.admin_key)]
+    rules = AccessRules(*keys, node.allows_control)
     transport = httpx.ASGITransport(build_app(node.frontend, node.probes, rules, node.routes, None))
     async with httpx.AsyncClient(transport=transport, base_url="http://in-process") as client:
         method, body = ("POST", {"rid": "a"}) if path == "/abort_request" else ("GET", None)

@@ -1,7 +1,8 @@
 """Who may call what."""
 
 import hmac
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,14 +11,16 @@ from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_e
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import RequestError
 
-OPEN_PATHS = frozenset({"/ready", "/engines"})
+OPEN_PATHS = frozenset({"/ready", "/engines", "/report"})
 OPEN_PREFIXES = ("/health", "/metrics")
+
+Keys = Callable[[], Sequence[bytes]]  # those that are valid now
 
 
 @dataclass(frozen=True)
 class AccessRules:
-    api_key: str | None = field(repr=False)
-    admin_key: str | None = field(repr=False)
+    api_key: Keys | None
+    admin_key: Keys | None
     allows_control: bool
 
 
@@ -36,12 +39,12 @@ class AccessMiddleware:
         rules, path = self._rules, scope["path"]
         if path in OPEN_PATHS or path.startswith(OPEN_PREFIXES) or scope["method"] == "OPTIONS":
             return None
-        key = rules.api_key
+        keys = rules.api_key
         if path.rstrip("\n") in self._admin_paths:  # a route's pattern ends in `$`, which lets a newline follow
             if not rules.allows_control:
                 return json_response({"error": "a router beyond loopback needs --admin-api-key for this route"}, 403)
-            key = rules.admin_key or key
-        if key is None or _has_key(scope, key):
+            keys = rules.admin_key or keys
+        if keys is None or _has_key(scope, keys()):
             return None
         if path.startswith(MESSAGES_PATH):
             return json_response(describe_anthropic_error(RequestError(401, "Unauthorized")), 401)
@@ -50,9 +53,9 @@ class AccessMiddleware:
         return response
 
 
-def _has_key(scope: Scope, key: str) -> bool:
+def _has_key(scope: Scope, keys: Sequence[bytes]) -> bool:
     """As a bearer token, or in the header that Anthropic's clients use."""
     headers = dict(scope["headers"])
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     offered = (token if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key"))
-    return any(each is not None and hmac.compare_digest(each.strip(), key.encode()) for each in offered)
+    return any(hmac.compare_digest(each.strip(), key) for each in offered if each is not None for key in keys)

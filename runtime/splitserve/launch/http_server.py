@@ -15,12 +15,14 @@ from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
 from splitserve.api.control import Probes
 from splitserve.frontend.service import Frontend
+from splitserve.launch.credentials import accepting_context
 from splitserve.launch.listener import BACKLOG, Listener
 from splitserve.options import HttpOptions
 
 logger = logging.getLogger(__name__)
 
 DRAIN_POLL_INTERVAL_S = 0.1
+ROTATION_POLL_INTERVAL_S = 0.5
 LAST_WRITE_TIMEOUT_S = 5
 KEEP_ALIVE_TIMEOUT_S = 75  # above common clients' own, or they would reuse a connection just as it closes
 
@@ -64,13 +66,15 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
     print(f"Listening on {listener.url}", flush=True)
     running = asyncio.create_task(node.run())
     stopping = asyncio.create_task(_drain_on_signal(node, signals, options.drain_timeout))
+    rotating = asyncio.create_task(_follow_rotation(listener))
     try:
-        done, _ = await asyncio.wait([serving, running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([serving, running, stopping, rotating], return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
     finally:
         running.cancel()
         stopping.cancel()
+        rotating.cancel()
         await node.close()
         server.should_exit = True
         await serving
@@ -79,7 +83,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
 
 def _config(listener: Listener, node: Node, options: HttpOptions) -> uvicorn.Config:
     rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control)
-    return uvicorn.Config(
+    config = uvicorn.Config(
         build_app(node.frontend, node.probes, rules, node.routes, options.sse_keep_alive_interval),
         http="httptools",
         ws="none",
@@ -92,6 +96,16 @@ def _config(listener: Listener, node: Node, options: HttpOptions) -> uvicorn.Con
         timeout_keep_alive=KEEP_ALIVE_TIMEOUT_S,
         timeout_graceful_shutdown=LAST_WRITE_TIMEOUT_S,
     )
+    if listener.certificate is not None:
+        config.load()
+        config.ssl = accepting_context(listener.certificate)
+    return config
+
+
+async def _follow_rotation(listener: Listener) -> None:
+    while True:
+        await asyncio.sleep(ROTATION_POLL_INTERVAL_S)
+        await asyncio.to_thread(listener.refresh)
 
 
 async def _drain_on_signal(node: Node, signals: asyncio.Queue[None], timeout_s: float) -> None:

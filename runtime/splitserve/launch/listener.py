@@ -1,13 +1,15 @@
-"""The HTTP port and its keys. They are checked first, so that a mistake costs no model load."""
+"""The HTTP port, its keys and its certificate. They are checked first, so that a mistake costs no model load."""
 
 import contextlib
 import ipaddress
 import resource
 import socket
-from dataclasses import dataclass, field
-from pathlib import Path
+import ssl
+from dataclasses import dataclass
 
-from splitserve.errors import OptionError, StartupError
+from splitserve.errors import StartupError
+from splitserve.launch.credentials import open_certificate, open_keys
+from splitserve.launch.rotation import Rotating
 from splitserve.options import HttpOptions
 
 BACKLOG = 4096
@@ -16,15 +18,22 @@ BACKLOG = 4096
 @dataclass(frozen=True)
 class Listener:
     socket: socket.socket
-    api_key: str | None = field(repr=False)
-    admin_key: str | None = field(repr=False)
+    api_key: Rotating[list[bytes]] | None
+    admin_key: Rotating[list[bytes]] | None
+    certificate: Rotating[ssl.SSLContext] | None
 
     @classmethod
     def open(cls, options: HttpOptions) -> "Listener":
-        api_key = _read_key("--api-key", options.api_key, options.api_key_file)
-        admin_key = _read_key("--admin-api-key", options.admin_api_key, options.admin_api_key_file)
+        api_key = open_keys("--api-key", options.api_key, options.api_key_file)
+        admin_key = open_keys("--admin-api-key", options.admin_api_key, options.admin_api_key_file)
+        certificate = open_certificate(options.ssl_certfile, options.ssl_keyfile)
         _allow_many_connections()
-        return cls(_bind(options.host, options.port), api_key, admin_key)
+        return cls(_bind(options.host, options.port), api_key, admin_key, certificate)
+
+    def refresh(self) -> None:
+        for credential in (self.api_key, self.admin_key, self.certificate):
+            if credential is not None:
+                credential.refresh()
 
     @property
     def is_loopback(self) -> bool:
@@ -33,7 +42,8 @@ class Listener:
     @property
     def url(self) -> str:
         host, port = self.socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "http" if self.certificate is None else "https"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _allow_many_connections() -> None:
@@ -53,17 +63,3 @@ def _bind(host: str, port: int) -> socket.socket:
     except (OSError, TypeError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).split(" (while")[0]
         raise StartupError(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from None
-
-
-def _read_key(flag: str, key: str | None, path: str | None) -> str | None:
-    if path is not None:
-        if key is not None:
-            raise OptionError(f"give {flag} or {flag}-file, not both")
-        flag += "-file"
-        try:
-            key = Path(path).read_text(errors="replace").strip()
-        except OSError as error:
-            raise StartupError(f"{flag}: cannot read {path}: {error.strerror}") from None
-    if key is not None and not (key and key == key.strip() and key.isascii() and key.isprintable()):
-        raise OptionError(f"{flag}: a key must be one line of ASCII text, and not empty")
-    return key

@@ -210,9 +210,11 @@ class HttpOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: Port = option(30000, "The HTTP port. 0 takes any free port.")
     api_key: str | None = option(None, "The bearer key that clients must send.", secret=True)
-    api_key_file: str | None = option(None, "A file with that key, which keeps it out of the process list.")
+    api_key_file: str | None = option(None, "A file with such keys, one a line. It is read again as it changes.")
     admin_api_key: str | None = option(None, "The bearer key for control routes, instead of the API key.", secret=True)
-    admin_api_key_file: str | None = option(None, "A file with that key.")
+    admin_api_key_file: str | None = option(None, "The same kind of file, for admin keys.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain, read again as it changes.")
+    ssl_keyfile: str | None = option(None, "Its private key, unless that is in the same file.")
     drain_timeout: Seconds = option(600.0, "Seconds that open requests get to finish after SIGTERM.")
     sse_keep_alive_interval: Seconds | None = option(
         None,

@@ -24,12 +24,14 @@ IMPLEMENTED = """
     stream-interval stream-output incremental-streaming-output allow-auto-truncate preferred-sampling-params
     reasoning-parser tool-call-parser grammar-backend enable-custom-logit-processor weight-version config
     constrained-json-whitespace-pattern constrained-json-disable-any-whitespace disaggregation-transfer-backend
+    ssl-certfile ssl-keyfile
 """
 
 ALWAYS_ON = """
     enable-metrics enable-metrics-for-all-schedulers collect-tokens-histogram enable-cache-report enable-mixed-chunk
     enable-priority-scheduling disable-priority-preemption enable-return-hidden-states sleep-on-idle skip-server-warmup
     disaggregation-decode-enable-radix-cache prefill-round-robin-balance disable-outlines-disk-cache
+    enable-ssl-refresh
 """
 
 IGNORED = {
@@ -190,10 +192,8 @@ REFUSED = {
         tool-server= stream-response-default-include-usage return-hidden-states-mode= enable-return-routed-experts
         enable-return-indexer-topk
     """,
-    "listeners other than plain HTTP/1.1": """
-        ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-keyfile-password= enable-ssl-refresh enable-http2 grpc-mode
-        smg-grpc-mode grpc-port= sidecar= fastapi-root-path=
-    """,
+    "client certificates and encrypted keys": "ssl-ca-certs= ssl-keyfile-password=",
+    "listeners other than HTTP/1.1": "enable-http2 grpc-mode smg-grpc-mode grpc-port= sidecar= fastapi-root-path=",
     "further kinds of telemetry": """
         enable-trace kv-events-config= enable-forward-pass-metrics export-metrics-to-file extra-metric-labels=
         tokenizer-metrics-allowed-custom-labels... log-requests-target...
