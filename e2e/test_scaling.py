@@ -1,6 +1,5 @@
 """Idling, the built-in autoscaler, and Kubernetes' own."""
 
-
 import httpx
 
 from kube import NOWHERE, condition, wait_for

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from scripted_engine import ScriptedWorker
 from servers import PATIENCE_S, Server, command_line, generate_body, wait_until
 from tiny_models import distinct_ids, reference_greedy
 
@@ -135,6 +136,16 @@ def test_sigterm_lets_local_and_routed_streams_finish(tiny_model, stack, backgro
     assert [list(stream)[-1]["output_ids"] for stream in streams] == [expected[:500], expected]
     assert worker.wait_exit() == 0
     assert all(map(is_gone, children))
+
+
+def test_during_its_shutdown_delay_a_router_answers_and_asks_clients_to_connect_anew(stack):
+    worker = stack.enter_context(ScriptedWorker())
+    router = stack.enter_context(Server.router("--worker-urls", worker.url, "--shutdown-delay", 600)).wait_ready()
+    assert "connection" not in router.http.get("/ready").headers
+    router.process.terminate()
+    wait_until(lambda: router.http.get("/ready").raise_for_status().headers.get("connection") == "close", "it asks")
+    router.process.terminate()
+    assert router.wait_exit() == 0
 
 
 def test_a_killed_decode_worker_goes_unnoticed_and_its_successor_is_picked_up(tiny_model, stack):

@@ -1,16 +1,28 @@
-"""The work queue and the Lease. e2e/ runs the rest of the controller against a real API server."""
+"""The work queue, the Lease, and an API server and routers that misbehave. e2e/ has the real ones."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
+import random
 import types
 
+import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
+from service_resources import service_resource
+from simulated_cluster import SimulatedCluster, image_of, role_of
 from splitserve_operator.controller import lease as lease_module
+from splitserve_operator.controller import polling as polling_module
+from splitserve_operator.controller import reconcile as reconcile_module
 from splitserve_operator.controller.api import REQUEST_TIMEOUT_S, ApiError
 from splitserve_operator.controller.lease import DURATION_S, Lease
+from splitserve_operator.controller.polling import Poller
 from splitserve_operator.controller.queue import Cause, Key, WorkQueue
+from splitserve_operator.controller.reconcile import Reconciler
+from splitserve_operator.planning.actions import Apply, Create, Delete, SetStatus
 
 A, B = Key("default", "a"), Key("default", "b")
 
@@ -62,6 +74,129 @@ def test_a_failure_is_retried_and_a_recheck_is_kept():
         await done.wait()
 
     run_queue(handle, scenario)
+
+
+def test_an_edit_overtakes_a_backlog_and_a_failed_look_is_repeated_from_fresh_objects():
+    seen, done = [], asyncio.Event()
+
+    async def handle(key, cause):
+        seen.append((key.name, cause))
+        if seen[-1] == ("0", Cause.TIME):
+            raise ApiError(429, "slow down")
+        if len(seen) == 12:
+            done.set()
+
+    async def scenario(queue):
+        for number in range(10):
+            queue.add(Key("default", str(number)), Cause.TIME)
+        queue.add(B, Cause.EDIT)
+        await done.wait()
+
+    run_queue(handle, scenario)
+    assert (seen[0], seen[-1]) == (("b", Cause.EDIT), ("0", Cause.DOUBT))
+
+
+class UnreliableApi:
+    """In front of a simulated cluster. A write may fail before it is made, or after."""
+
+    def __init__(self, cluster, failure_rate):
+        self.cluster, self.failure_rate, self.num_calls = cluster, failure_rate, 0
+        self._random = random.Random(0)
+
+    def _risk(self, *statuses):
+        self.num_calls += 1
+        if self._random.random() < self.failure_rate:
+            raise ApiError(self._random.choice([0, 429, 500, *statuses]), "not now")
+
+    def _write(self, action):
+        for _ in range(3):
+            self._risk(409)
+        self.cluster.perform(action, self.cluster.now)
+        self._risk()
+
+    def get(self, kind, namespace, name):
+        self._risk()
+        return copy.deepcopy(
+            self.cluster.resource if kind == "InferenceService" else self.cluster.objects.get((kind, name))
+        )
+
+    def list(self, kind, namespace, **selectors):
+        self._risk()
+        return copy.deepcopy(self.cluster.of_kind(kind))
+
+    def create(self, manifest):
+        if manifest["kind"] != "Event":
+            self._write(Create(manifest))
+
+    def apply(self, manifest):
+        self._write(Apply(manifest, "outdated"))
+
+    def delete(self, manifest):
+        self._write(Delete(self.cluster.objects[manifest["kind"], manifest["metadata"]["name"]]))
+
+    def replace(self, manifest, subresource):
+        if manifest["kind"] == "InferenceService":
+            self._risk(409)
+            self.cluster.resource["status"] = manifest["status"]
+        else:
+            self._write(SetStatus(manifest, manifest["status"]))
+
+
+def test_a_canary_rolls_out_through_conflicts_throttling_and_lost_answers_and_then_needs_no_call(monkeypatch):
+    def resource(image):
+        return service_resource(runtime={"image": image}, rollout={"steps": [{"traffic": 50, "hold": "20s"}]})
+
+    def look(has_changed=True):
+        with contextlib.suppress(ApiError):
+            return reconciler.reconcile(
+                Key("default", "chat"), cluster.observe(cluster.now).reports, has_changed=has_changed
+            )
+
+    cluster = SimulatedCluster(resource("first")).run_until_ready()
+    api = UnreliableApi(cluster, failure_rate=0.05)
+    reconciler = Reconciler(api, types.SimpleNamespace(is_held=True), cluster.settings)
+    monkeypatch.setattr(reconcile_module, "datetime", types.SimpleNamespace(now=lambda _: cluster.now))
+    cluster.edit(resource("second"))
+    for _ in range(150):
+        look()
+        assert {role_of(pod) for pod in cluster.serving_pods()} == {"prefill", "decode"}
+        cluster.tick()
+    assert [image_of(pod) for pod in cluster.pods()] == ["second"] * 2
+    api.failure_rate = 0
+    assert look().state == "Ready"
+    num_calls = api.num_calls
+    assert (look(has_changed=False).state, api.num_calls) == ("Ready", num_calls)
+
+
+def test_routers_that_hang_or_talk_nonsense_hide_no_other_routers_report(monkeypatch):
+    async def answer(request):
+        match request.match_info["kind"]:
+            case "hanging":
+                await asyncio.Event().wait()
+            case "huge":
+                return web.json_response({"round": "x" * 2**20})
+            case "nonsense":
+                return web.json_response({"uptime_s": -1})
+            case "redirecting":
+                raise web.HTTPFound("/sound")
+        return web.json_response({"uptime_s": 7, "a later field": True})
+
+    async def main():
+        app, news = web.Application(), asyncio.Queue()
+        app.router.add_get("/{kind}", answer)
+        async with TestServer(app) as server, aiohttp.ClientSession() as session:
+            poller = Poller(session, news.put_nowait, resting_period_s=60)
+            urls = [
+                str(server.make_url(f"/{kind}")) for kind in ("hanging", "huge", "nonsense", "redirecting", "sound")
+            ]
+            poller.follow(A, urls, closely=True)
+            assert await asyncio.wait_for(news.get(), 60) == A
+            reports = poller.reports(A)
+            poller.close()
+        assert ([each.uptime_s for each in reports.latest], reports.failure) == ([7], f"{urls[0]} does not answer")
+
+    monkeypatch.setattr(polling_module, "TIMEOUT_S", 3)
+    asyncio.run(main())
 
 
 class OneObjectApi:

@@ -1,5 +1,6 @@
 """The few blocking calls that the operator makes to the API server, on plain JSON and each with a deadline."""
 
+import functools
 import json
 import re
 from typing import Any
@@ -102,18 +103,19 @@ class Api:
         return dict(json.loads(self._send(method, path, **parameters)))
 
     def _send(self, method: str, path: str, **parameters: Any) -> bytes:
+        count = functools.partial(API_REQUESTS.labels, method, _resource_in(path))
         try:
             response = self._client.request(
                 method, path, serialize=False, _request_timeout=REQUEST_TIMEOUT_S, **parameters
             )
             data = bytes(response.data)
         except ApiException as error:
-            API_REQUESTS.labels(method, error.status or 0).inc()
+            count(error.status or 0).inc()
             raise ApiError(error.status or 0, _message_of(error), _retry_after_s(error)) from None
         except HTTPError as error:
-            API_REQUESTS.labels(method, 0).inc()
+            count(0).inc()
             raise ApiError(0, f"no answer from the API server: {error}") from None
-        API_REQUESTS.labels(method, response.status).inc()
+        count(response.status).inc()
         return data
 
 
@@ -121,6 +123,11 @@ def _collection(kind: str, namespace: str | None) -> str:
     root = "/api/v1" if _KINDS[kind] == "v1" else f"/apis/{_KINDS[kind]}"
     scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
     return f"{root}{scope}/{re.sub('y$', 'ie', kind.lower())}s"
+
+
+def _resource_in(path: str) -> str:
+    found = re.match("/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/[^/]+)?/([^/]+)", path)
+    return found[1] if found else "discovery"
 
 
 def _retry_after_s(error: ApiException) -> float:

@@ -10,7 +10,9 @@ QUEUE_LENGTH = Gauge("splitserve_operator_queue_length", "Services that wait for
 RECONCILE_SECONDS = Histogram("splitserve_operator_reconcile_seconds", "How long a look at one service takes.")
 RECONCILE_ERRORS = Counter("splitserve_operator_reconcile_errors", "Looks that failed, and will be repeated.")
 API_REQUESTS = Counter(
-    "splitserve_operator_api_requests", "Requests to the API server, apart from watches.", ["method", "code"]
+    "splitserve_operator_api_requests",
+    "Requests to the API server, apart from watches.",
+    ["method", "resource", "code"],
 )
 
 

@@ -13,6 +13,7 @@ from splitserve_operator.resource.options import router_options
 ROUTER = "router"
 _API_KEY_FOLDER = "/var/run/splitserve/api"
 _TLS_FOLDER = "/var/run/splitserve/tls"
+_SHUTDOWN_DELAY_S = 5  # connections keep arriving until every node has seen the endpoint go
 
 
 def service_url(service: Manifest) -> str:
@@ -77,6 +78,7 @@ def _router_template(service: Service, secret_uid: str) -> Manifest:
         f"--cluster-secret-file={SECRET_FOLDER}/{CLUSTER_SECRET_KEY}",
         f"--kubernetes-service={service.name}",
         f"--kubernetes-namespace={service.namespace}",
+        f"--shutdown-delay={_SHUTDOWN_DELAY_S}",
         *to_argv(RouterOptions, router_options(service.spec)),
     ]
     mounts = []
@@ -91,11 +93,9 @@ def _router_template(service: Service, secret_uid: str) -> Manifest:
     workload = Workload(
         role=ROUTER,
         argv=argv,
-        drain_timeout_s=HttpOptions().drain_timeout,
+        drain_timeout_s=HttpOptions().drain_timeout + _SHUTDOWN_DELAY_S,
         mounts=mounts,
         has_tls=tls is not None,
-        # Connections keep arriving until every node has seen the endpoint go.
-        container_fields={"lifecycle": {"preStop": {"exec": {"command": ["sleep", "5"]}}}},
         pod_fields={"serviceAccountName": _account_name(service), "automountServiceAccountToken": True},
     )
     template = pod_template(service, workload, service.spec.router.pod)

@@ -29,6 +29,7 @@ _OWNED_BY_OPERATOR = {
     "ssl_keyfile": "use spec.router.tlsSecretRef",
     "disaggregation_mode": "use spec.prefill and spec.decode",
     "disaggregation_bootstrap_port": _WIRED,
+    "shutdown_delay": _WIRED,
     "host": _WIRED,
     "port": _WIRED,
     "engine_port": _WIRED,

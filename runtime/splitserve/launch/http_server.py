@@ -51,6 +51,12 @@ class _Uvicorn(uvicorn.Server):
         # uvicorn would close the port at once, and probes must be answered during a drain.
         yield
 
+    def stop_keeping_connections(self) -> None:
+        """Each is closed after its next response, which says so. Closing an idle one could cross a request."""
+        header = (b"connection", b"close")
+        self.config.encoded_headers.append(header)  # uvicorn makes the others from these, once a second
+        self.server_state.default_headers.append(header)
+
 
 def serve_http(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
     uvloop.run(_serve(listener, make_node, options))
@@ -65,7 +71,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
     serving = asyncio.create_task(server.serve([listener.socket]))
     print(f"Listening on {listener.url}", flush=True)
     running = asyncio.create_task(node.run())
-    stopping = asyncio.create_task(_drain_on_signal(node, signals, options.drain_timeout))
+    stopping = asyncio.create_task(_drain_on_signal(node, server, signals, options))
     rotating = asyncio.create_task(_follow_rotation(listener))
     try:
         done, _ = await asyncio.wait([serving, running, stopping, rotating], return_when=asyncio.FIRST_COMPLETED)
@@ -108,8 +114,13 @@ async def _follow_rotation(listener: Listener) -> None:
         await asyncio.to_thread(listener.refresh)
 
 
-async def _drain_on_signal(node: Node, signals: asyncio.Queue[None], timeout_s: float) -> None:
+async def _drain_on_signal(node: Node, server: _Uvicorn, signals: asyncio.Queue[None], options: HttpOptions) -> None:
     await signals.get()
+    server.stop_keeping_connections()
+    if options.shutdown_delay:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(signals.get(), options.shutdown_delay)
+    timeout_s = options.drain_timeout
     node.frontend.refusal = "the server is shutting down"
     logger.info("Shutting down once open requests have finished; a second signal cuts them off")
     try:

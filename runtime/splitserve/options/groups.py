@@ -216,6 +216,9 @@ class HttpOptions:
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain, read again as it changes.")
     ssl_keyfile: str | None = option(None, "Its private key, unless that is in the same file.")
     drain_timeout: Seconds = option(600.0, "Seconds that open requests get to finish after SIGTERM.")
+    shutdown_delay: Seconds | None = option(
+        None, "Seconds for which it still takes requests after SIGTERM, while it asks clients to connect anew."
+    )
     sse_keep_alive_interval: Seconds | None = option(
         None,
         "Seconds of silence after which a stream gets an SSE comment, so that gateways keep it open. Default: never.",
