@@ -4,10 +4,10 @@ import socket
 
 import pytest
 import trustme
-from fake_hub import FakeHub, publish
-from s3_server import S3Server
 
+from fake_hub import FakeHub, publish
 from kube import NODE_FOLDER, name_of, uids
+from s3_server import S3Server
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,10 @@ ENDLESS = 3000  # tokens, which take a slowed engine longer than any test waits
 
 
 def fake_worker(folder, *flags, role=None):
+    search_path = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     with (
         mock.patch.object(servers, "END_WITH_STDIN", servers.END_WITH_STDIN + USE_FAKE_ENGINE),
-        mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)),
+        mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, search_path))),
     ):
         return Server.worker(folder, "--skip-tokenizer-init", "--page-size", 4, *flags, role=role)
 

@@ -13,6 +13,7 @@ import xxhash
 
 CHUNK_BYTES = 64 << 20
 MAX_HASHING_THREADS = 8
+MAX_LINKS = 8
 DIGEST = re.compile(r"[0-9a-f]{32}")
 HUB_DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -27,12 +28,21 @@ def small_file_digest(path: Path) -> str:
 
 def weight_file_digests(files: Sequence[Path]) -> list[str]:
     with ThreadPoolExecutor(min(MAX_HASHING_THREADS, os.cpu_count() or 1)) as threads:
-        return [_weight_file_digest(path.resolve(), threads) for path in files]
+        return [_hub_digest(path) or _weight_file_digest(path.resolve(), threads) for path in files]
+
+
+def _hub_digest(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256. That may be a link again, into a store with other names."""
+    for _ in range(MAX_LINKS):
+        if path.parent.name == "blobs" and HUB_DIGEST.fullmatch(path.name):
+            return path.name
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
 
 
 def _weight_file_digest(path: Path, threads: ThreadPoolExecutor) -> str:
-    if path.parent.name == "blobs" and HUB_DIGEST.fullmatch(path.name):
-        return path.name  # the hub's cache names a large file by its SHA-256
     status = path.stat()
     identity = fingerprint(map(str, (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
     note = platformdirs.user_cache_path("splitserve") / "digests-v1" / identity

@@ -1,14 +1,13 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder, on the Hugging Face hub or in an S3 bucket."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
 from splitserve.errors import StartupError
+from splitserve.loading.hub import HubRepository
+from splitserve.loading.snapshot import Remote, Snapshot
 
 # All that a frontend may need, and nothing that could run as code.
 TOKENIZER_FILES = (
@@ -29,12 +28,11 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A folder that holds the small files at once. A hub model's weights come later, from the same commit."""
+    """A folder that holds the small files at once. A remote model's weights come later, from the same version."""
 
     name: str
     folder: Path
-    is_on_hub: bool
-    download_dir: str | None
+    snapshot: Snapshot | None = None
 
     @classmethod
     def open(cls, name: str, revision: str | None, download_dir: str | None) -> "ModelSource":
@@ -42,10 +40,12 @@ class ModelSource:
         if folder.is_dir():
             if revision is not None:
                 raise StartupError(f"--revision applies to hub repositories, but {name} is a folder")
-            return cls(name, folder, False, download_dir)
+            return cls(name, folder)
         if folder.exists() or folder.is_absolute() or name.startswith("."):
             raise StartupError(f"{name} is not a folder")
-        return cls(name, _download(name, revision, download_dir, [*TOKENIZER_FILES, WEIGHT_INDEX]), True, download_dir)
+        snapshot = Snapshot.find(_remote(name, revision, download_dir))
+        snapshot.fetch([*TOKENIZER_FILES, WEIGHT_INDEX])
+        return cls(name, snapshot.folder, snapshot)
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         try:
@@ -67,28 +67,19 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         is_sharded = self.has(WEIGHT_INDEX)
         names = {*self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()} if is_sharded else {"model.safetensors"}
-        if self.is_on_hub and not all(map(self.has, names)):
-            _download(self.name, self.folder.name, self.download_dir, list(names))
+        if self.snapshot is not None:
+            self.snapshot.fetch(names)
         for name in sorted(names):
             if not self.has(name):
                 raise StartupError(f"{self.name} has no {name}; weights must be in the safetensors format")
         return [self.folder / name for name in sorted(names)]
 
 
-def _download(repository: str, revision: str | None, download_dir: str | None, file_names: list[str]) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, cache_dir=download_dir, allow_patterns=file_names
-        )
-    except hub_errors.HFValidationError:
-        raise StartupError(f"{repository} is neither a folder nor a valid name for a hub repository") from None
-    except hub_errors.GatedRepoError:
-        raise StartupError(f"{repository} is gated; accept its terms on the hub and set HF_TOKEN") from None
-    except hub_errors.RevisionNotFoundError:
-        raise StartupError(f"{repository} has no revision {revision!r}") from None
-    except hub_errors.RepositoryNotFoundError:
-        raise StartupError(f"{repository} is neither a folder nor on the hub; a private one needs HF_TOKEN") from None
-    except Exception as error:  # the hub's client lets its HTTP library's errors through, and has changed libraries
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise StartupError(f"cannot download {repository} from the hub: {cause}") from None
-    return Path(folder)
+def _remote(name: str, revision: str | None, download_dir: str | None) -> Remote:
+    if name.startswith("s3://"):
+        if revision is not None:
+            raise StartupError(f"--revision applies to hub repositories, but {name} is in a bucket")
+        from splitserve.loading.s3 import BucketPath  # its client is slow to import
+
+        return BucketPath(name, download_dir)
+    return HubRepository(name, revision, download_dir)
