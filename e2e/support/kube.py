@@ -1,6 +1,7 @@
 """The cluster as a user drives it: kubectl and helm."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from splitserve_operator.controller.api import Api
+
 ROOT = Path(__file__).parents[2]
 OPERATOR_IMAGE = "localhost/splitserve-operator:e2e"
 RUNTIME_IMAGE = "localhost/splitserve:e2e"
@@ -20,6 +23,11 @@ NODE_FOLDER = "/var/lib/splitserve-e2e"
 PATIENCE_S = 300
 # For pods that a test has no use for, which would only take its cores.
 NOWHERE = {"pod": {"nodeSelector": {"splitserve.dev/no-such-node": "true"}}}
+
+
+# These are read without kubectl, which would take a tenth of a second of the workers' cores each time.
+POLLED_KINDS = {"pod": "Pod", "pods": "Pod", "ssvc": "InferenceService", "podset": "PodSet", "lease": "Lease"}
+api = functools.cache(Api)
 
 
 def run(*command, stdin=None, check=True):
@@ -76,9 +84,13 @@ class Namespace:
         return self.kubectl("apply", "-f", "-", *flags, stdin=json.dumps(manifest), check=check)
 
     def get(self, kind, name):
+        if kind in POLLED_KINDS:
+            return api().get(POLLED_KINDS[kind], self.name, name)
         return json.loads(self.kubectl("get", kind, name, "-o", "json").stdout)
 
     def list(self, kinds, selector=""):
+        if kinds in POLLED_KINDS:
+            return api().list(POLLED_KINDS[kinds], self.name, label_selector=selector)
         return json.loads(self.kubectl("get", kinds, "-l", selector, "-o", "json").stdout)["items"]
 
     def nodes(self):

@@ -95,6 +95,8 @@ def _router_template(service: Service, secret_uid: str) -> Manifest:
         argv=argv,
         drain_timeout_s=HttpOptions().drain_timeout + _SHUTDOWN_DELAY_S,
         mounts=mounts,
+        # With none, a full node would starve and evict it first.
+        usual_requests={"cpu": "100m", "memory": "256Mi"},
         has_tls=tls is not None,
         pod_fields={"serviceAccountName": _account_name(service), "automountServiceAccountToken": True},
     )

@@ -41,6 +41,7 @@ class Workload:
     start_timeout_s: int = 0
     mounts: Sequence[Mount] = ()
     ports: dict[str, int] = field(default_factory=dict)
+    usual_requests: dict[str, str] = field(default_factory=dict)  # unless the user gives any resources
     limits: dict[str, int] = field(default_factory=dict)
     tolerations: Sequence[Manifest] = ()
     env: Sequence[Manifest] = ()
@@ -149,7 +150,8 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
     ]
     probe = functools.partial(_probe, has_tls=workload.has_tls)
     own_mounts = [{"name": mount.name, "mountPath": mount.path, "readOnly": mount.read_only} for mount in mounts]
-    resources = {"requests": overrides.resources.requests, "limits": workload.limits | overrides.resources.limits}
+    requests = overrides.resources.requests if overrides.resources.to_json() else workload.usual_requests
+    resources = {"requests": requests, "limits": workload.limits | overrides.resources.limits}
     ports = {HTTP_PORT_NAME: HTTP_PORT} | workload.ports
     container = {
         "name": CONTAINER,
