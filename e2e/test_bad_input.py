@@ -31,6 +31,14 @@ def test_the_api_server_takes_the_example_and_does_not_call_it_healthy_yet(names
     assert yaml.safe_load(stored)["status"] == {"observedGeneration": -1}
 
 
+@pytest.mark.parametrize("overlay", ["staging", "production"])
+def test_the_api_server_takes_the_overlay(namespace, overlay):
+    resource = yaml.safe_load(namespace.kubectl("kustomize", f"examples/kustomize/{overlay}").stdout)
+    assert resource["metadata"].pop("namespace") == overlay
+    assert ("prefill" in resource["spec"]) == (overlay == "production")
+    namespace.apply(resource, "--dry-run=server")
+
+
 def test_a_misspelt_option_stalls_with_a_suggestion_and_makes_nothing(namespace, apply):
     apply("typo", runtime={"options": {"context-lenght": 1024}})
     message = namespace.wait_for_stall("typo", "InvalidSpec")

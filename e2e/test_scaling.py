@@ -1,8 +1,9 @@
 """Idling, the built-in autoscaler, and Kubernetes' own."""
 
 import httpx
+import yaml
 
-from kube import NOWHERE, condition, wait_for
+from kube import NOWHERE, ROOT, condition, wait_for
 from service_resources import service_resource
 
 
@@ -44,16 +45,9 @@ def test_an_hpa_drives_a_pod_set(namespace):
     namespace.apply(
         service_resource("driven", model={"uri": "pvc://weights/tiny"}, prefill=None, decode=decode, router=NOWHERE)
     )
-    target = {"apiVersion": "splitserve.dev/v1alpha1", "kind": "PodSet", "name": "driven-decode"}
-    spec = {"scaleTargetRef": target, "minReplicas": 3, "maxReplicas": 4}
-    namespace.apply(
-        {
-            "apiVersion": "autoscaling/v2",
-            "kind": "HorizontalPodAutoscaler",
-            "metadata": {"name": "driven"},
-            "spec": spec,
-        }
-    )
+    hpa = yaml.safe_load((ROOT / "examples/keda/hpa.yaml").read_text())
+    hpa["spec"]["scaleTargetRef"]["name"], hpa["spec"]["minReplicas"] = "driven-decode", 3
+    namespace.apply(hpa)
     wait_for("three pods", lambda: len(namespace.pods("driven")) == 3)
     selector = namespace.get("podset", "driven-decode")["status"]["selector"]
     assert len(namespace.list("pods", selector)) == 3

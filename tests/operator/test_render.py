@@ -48,7 +48,8 @@ def test_a_mistake_is_one_line_and_a_failing_exit():
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_the_example_is_valid(path):
-    assert read_services(str(path), Settings()) == [yaml.safe_load(path.read_text())]
+    settings = Settings(allowed=("rdma", "gateway=gateways/public"))
+    assert read_services(str(path), settings) == [yaml.safe_load(path.read_text())]
 
 
 @pytest.mark.parametrize(
