@@ -63,6 +63,24 @@ def test_failures_count_against_the_canary_even_if_no_client_sees_them(service, 
     assert (report.others.num_requests, report.others.num_resumed) == (0, 0)
 
 
+def test_a_canary_that_answers_nobody_does_not_look_flawless(service, background):
+    old, new = service.add(revision="old", pool_tokens=1000), service.add(revision="new", pool_tokens=32)
+    put_on_trial(service, canary=("new",), percent=100)
+    assert service.router.http.post("/generate", json=generate_body([1] * 40, max_new_tokens=2)).status_code == 400
+
+    reply = ask(service, background)
+    new.next_message().emit([], "error", status_code=503, message="full", is_busy=True)
+    old.next_message().emit([8, 9], "length")
+    assert reply.result().status_code == 200
+
+    reply = ask(service, background)
+    new.next_message()
+    service.router.http.post("/abort_request", json={"abort_all": True})
+    reply.result()
+    score = report_of(service.router).canary
+    assert (score.num_requests, score.num_resumed, score.num_unanswered) == (3, 1, 2)
+
+
 def test_a_failed_prefill_counts_against_the_prefill_workers_revision(service, background):
     prefill, decode = service.add(revision="new", role="prefill"), service.add(revision="old", role="decode")
     put_on_trial(service, canary=("new",), percent=100)
@@ -84,6 +102,15 @@ def test_an_untested_revision_gets_its_probe_and_then_only_what_nobody_else_can_
     service.publish(terminating=[old])
     service.wait_for_state(old, "draining")
     assert answerer(service, background, [old, new]) is new
+
+
+def test_a_revision_is_no_longer_called_alone_once_its_probe_with_a_peer_has_begun(service):
+    decode = service.add(revision="new", role="decode")
+    put_on_trial(service, untested=("new",))
+    decode.next_message().emit([5, 6], "length")
+    wait_until(lambda: report_of(service.router).probes, "a result")
+    service.add(revision="old", role="prefill").next_message()
+    assert report_of(service.router).probes == {}
 
 
 def test_the_report_sums_each_roles_load(service):
@@ -111,7 +138,7 @@ def test_an_idle_router_is_ready_lists_its_model_and_tells_of_the_request_that_i
 
 def test_a_probe_moves_real_kv_or_says_why_it_cannot(stack, tmp_path, tiny_model):
     def result_with(prefill):
-        workers = (WorkerAddress(url=prefill.url, revision="p"), WorkerAddress(url=decode.url, revision="d"))
+        workers = (WorkerAddress(url=prefill.url, revision=prefill.url), WorkerAddress(url=decode.url, revision="d"))
         service.write(msgspec.json.encode(ServiceState(workers=workers)))
         wait_until(
             lambda: (
@@ -119,9 +146,8 @@ def test_a_probe_moves_real_kv_or_says_why_it_cannot(stack, tmp_path, tiny_model
             ),
             "both serve",
         )
-        wait_until(lambda: not report_of(router).probes, "the last result has gone")
-        service.write(msgspec.json.encode(ServiceState(workers=workers, trial=Trial(untested=("d",)))))
-        return wait_until(lambda: report_of(router).probes, "a result")["d"]
+        service.write(msgspec.json.encode(ServiceState(workers=workers, trial=Trial(untested=(prefill.url,)))))
+        return wait_until(lambda: report_of(router).probes.get(prefill.url), "a result")
 
     decode = stack.enter_context(Server.worker(tiny_model, role="decode"))
     sound = stack.enter_context(Server.worker(tiny_model, role="prefill"))

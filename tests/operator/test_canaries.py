@@ -5,7 +5,17 @@ import math
 import pytest
 
 from service_resources import service_resource
-from simulated_cluster import CUT_OFF_IMAGE, FAULTY_IMAGE, SLOW_IMAGE, SimulatedCluster, image_of, is_ready, role_of
+from simulated_cluster import (
+    BROKEN_IMAGE,
+    CUT_OFF_IMAGE,
+    FAULTY_IMAGE,
+    SLOW_IMAGE,
+    SimulatedCluster,
+    image_of,
+    is_ready,
+    revision_of,
+    role_of,
+)
 from splitserve.protocol.report import Durations, Score
 from splitserve_operator.manifests import timestamp
 from splitserve_operator.planning.verdict import Side, fault_of
@@ -165,9 +175,94 @@ def test_tcp_stalls_a_service_that_requires_rdma(is_required):
     )
 
 
-def side(num_requests, num_errors=0, token_s=0.01):
+def test_the_routers_keep_their_image_and_the_models_name_until_the_workers_are_accepted():
+    def routers():
+        return image_of(cluster.of_kind("Deployment")[0]["spec"]["template"]), cluster.state.served_model_name
+
+    cluster = SimulatedCluster(resource(model={"uri": "hf://acme/old"})).run_until_ready()
+    cluster.edit(resource(FAULTY_IMAGE, model={"uri": "hf://acme/new"}))
+    run_until(cluster, lambda: cluster.condition("Stalled"))
+    assert routers() == ("first", "acme/old")
+    cluster.edit(resource("second", model={"uri": "hf://acme/new"}))
+    cluster.run_until_ready()
+    assert routers() == ("second", "acme/new")
+
+
+@pytest.mark.parametrize("edit", ["another image", "revert", "prefill alone"])
+def test_an_edit_late_in_a_canary_leaves_the_traffic_as_many_workers_as_before(edit):
+    def check(_):
+        serving, trial = [pod for pod in cluster.serving_pods() if role_of(pod) == "decode"], cluster.state.trial
+        num_trusted = sum(revision_of(pod) not in trial.canary for pod in serving)
+        assert len(serving) >= 10
+        assert 100 - trial.percent <= 10 * (num_trusted + 1)
+
+    steps = [{"traffic": 10, "hold": "10s"}, {"traffic": 80, "hold": "5m"}]
+    cluster = SimulatedCluster(resource(sizes=(2, 10), steps=steps)).run_until_ready()
+    cluster.edit(resource("second", (2, 10), steps))
+    run_to_step(cluster, 1)
+    image = {"another image": "third", "revert": "first", "prefill alone": "second"}[edit]
+    edited = resource(image, (2, 10), steps)
+    if edit == "prefill alone":
+        edited["spec"]["prefill"]["options"] = {"chunked-prefill-size": 64}
+    cluster.edit(edited)
+    cluster.step(cluster.now)  # in which only the PodSets change
+    cluster.after_each_action = check
+    assert images(cluster.run(5).run_until_ready().pods()) == [image] * 12
+
+
+def test_a_canary_is_judged_while_it_still_lacks_the_pods_for_its_share():
+    steps = [{"traffic": 50, "hold": "1m"}]
+    cluster = SimulatedCluster(resource(steps=steps), load_s=600).run(700)
+    cluster.edit(resource(FAULTY_IMAGE, steps=steps))
+    assert cluster.run(700).condition("Stalled")["reason"] == "CanaryFailed"
+
+
+def test_a_revision_that_never_had_the_gpus_for_all_its_slots_is_still_what_a_canary_falls_back_to():
+    cluster = SimulatedCluster(resource(sizes=(1, 2)), num_gpus=2).run(200)
+    cluster.edit(resource(FAULTY_IMAGE, (1, 2)))
+    cluster.run(0).num_gpus = 10
+    assert cluster.run(400).condition("Stalled")["reason"] == "CanaryFailed"
+    assert images(cluster.pods()) == ["first"] * 3
+
+
+def test_with_no_spare_gpu_a_failed_probe_costs_no_second_worker():
+    cluster = SimulatedCluster(resource(sizes=(2, 2), steps=[]), num_gpus=4).run_until_ready()
+    cluster.edit(resource(CUT_OFF_IMAGE, (2, 2), steps=[]))
+    assert images(cluster.run(600).serving_pods()) == ["first"] * 3
+
+
+def test_a_lone_worker_gets_its_gpu_back_from_a_successor_that_does_not_start():
+    def lone(image, **rollout):
+        return service_resource(prefill=None, runtime={"image": image}, rollout=rollout)
+
+    cluster = SimulatedCluster(lone("first"), num_gpus=1).run_until_ready()
+    cluster.edit(lone(BROKEN_IMAGE))
+    names = cluster.run(200).names()
+    assert (images(cluster.run(200).serving_pods()), cluster.names()) == (["first"], names)
+    stalled = cluster.condition("Stalled")
+    assert (stalled["reason"], "cannot pull broken" in stalled["message"]) == ("RolledBack", True)
+    cluster.edit(lone(BROKEN_IMAGE, maxSurge=2))
+    assert BROKEN_IMAGE in images(cluster.run(0).pods())
+
+
+def test_with_no_spare_gpu_an_added_toleration_rolls_out():
+    cluster = SimulatedCluster(service_resource(), num_gpus=2).run_until_ready()
+    cluster.edit(service_resource(decode={"pod": {"tolerations": [{"key": "spot", "operator": "Exists"}]}}))
+    assert "spot" in str(cluster.run_until_ready().pods("decode"))
+
+
+def test_a_pause_while_the_new_pods_load_leaves_the_traffic_with_the_old_ones():
+    cluster = SimulatedCluster(resource(sizes=(1, 1), steps=[])).run_until_ready()
+    cluster.edit(resource("second", (1, 1), steps=[]))
+    cluster.run(10).edit(resource("second", (1, 1), steps=[], paused=True))
+    assert images(cluster.run(200).serving_pods()) == ["first"] * 2
+    cluster.edit(resource("second", (1, 1), steps=[]))
+    assert images(cluster.run_until_ready().pods()) == ["second"] * 2
+
+
+def side(num_requests, num_errors=0, token_s=0.01, **counts):
     durations = Durations(count=num_requests, log_sum=num_requests * math.log(token_s))
-    return Side([Score(num_requests=num_requests, num_errors=num_errors, next_token=durations)], [])
+    return Side([Score(num_requests=num_requests, num_errors=num_errors, next_token=durations, **counts)], [])
 
 
 @pytest.mark.parametrize(
@@ -182,6 +277,9 @@ def side(num_requests, num_errors=0, token_s=0.01):
         (side(100, token_s=0.019), side(100), True, False),
         (side(19, token_s=1), side(100), True, False),
         (side(0), side(0), True, False),
+        (side(10, num_unanswered=10), side(90, num_unanswered=4), False, True),
+        (side(100, num_unanswered=10), side(900, num_unanswered=45), True, False),
+        (side(10_000, num_unanswered=1000), side(90_000, num_unanswered=4500), True, True),
     ],
 )
 def test_a_canary_is_judged_by_the_difference_and_only_on_enough_evidence(canary, others, is_step_over, fails):

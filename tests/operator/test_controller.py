@@ -96,6 +96,26 @@ def test_an_edit_overtakes_a_backlog_and_a_failed_look_is_repeated_from_fresh_ob
     assert (seen[0], seen[-1]) == (("b", Cause.EDIT), ("0", Cause.DOUBT))
 
 
+def test_only_an_edit_cuts_a_backoff_short():
+    seen = asyncio.Queue()
+
+    async def handle(key, cause):
+        seen.put_nowait((key, cause))
+        if key == A:
+            raise ApiError(429, "slow down", retry_after_s=3600)
+
+    async def scenario(queue):
+        queue.add(A, Cause.CHANGE)
+        await seen.get()
+        queue.add(A, Cause.CHANGE)
+        queue.add(B, Cause.TIME)
+        assert await seen.get() == (B, Cause.TIME)
+        queue.add(A, Cause.EDIT)
+        assert await seen.get() == (A, Cause.EDIT)
+
+    run_queue(handle, scenario)
+
+
 class UnreliableApi:
     """In front of a simulated cluster. A write may fail before it is made, or after."""
 
@@ -166,6 +186,32 @@ def test_a_canary_rolls_out_through_conflicts_throttling_and_lost_answers_and_th
     assert look().state == "Ready"
     num_calls = api.num_calls
     assert (look(has_changed=False).state, api.num_calls) == ("Ready", num_calls)
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (ApiError(403, "exceeded quota"), "Refused"),
+        (ApiError(500, "failed calling webhook"), "Refused"),
+        (ApiError(500, "etcd is full"), "Starting"),
+    ],
+)
+def test_pods_that_cannot_be_made_cost_one_try_for_each_role_and_show_in_the_status(error, reason):
+    def refuse(manifest):
+        if manifest["kind"] == "Pod":
+            attempts.append(manifest)
+            raise error
+
+    cluster, attempts = SimulatedCluster(service_resource(decode={"replicas": 30})).run_until_ready(), []
+    for pod in cluster.pods():
+        del cluster.objects["Pod", pod["metadata"]["name"]]
+    api = UnreliableApi(cluster, failure_rate=0)
+    api.create = refuse
+    reconciler = Reconciler(api, types.SimpleNamespace(is_held=True), cluster.settings)
+    with contextlib.suppress(ApiError):
+        reconciler.reconcile(Key("default", "chat"), cluster.observe(cluster.now).reports, has_changed=True)
+    assert (cluster.condition("Available")["status"], cluster.condition("Ready")["reason"]) == ("False", reason)
+    assert len(attempts) <= 2
 
 
 def test_routers_that_hang_or_talk_nonsense_hide_no_other_routers_report(monkeypatch):

@@ -8,9 +8,11 @@ import yaml
 from service_resources import service_resource
 from simulated_cluster import BROKEN_IMAGE, SimulatedCluster
 from splitserve.errors import StartupError
+from splitserve.loading.snapshot import UnreachableError
 from splitserve_operator.controller.api import ApiError
 from splitserve_operator.inspection.report import collect, write_report
 from splitserve_operator.inspection.status import find_services, read_status
+from splitserve_operator.planning.problems import diagnose
 
 SECRETS = ("open sesame, " * 20, "pw", "hunter2", "hf_" + "a" * 30, "in-an-annotation")
 
@@ -61,6 +63,27 @@ def test_a_report_holds_no_secret_wherever_one_was_put():
     assert sum(text.endswith("@mirror/model failed for (hidden)\nready\n") for text in files.values()) == 2
     assert "reason: Failed" in files["events.yaml"]
     assert "Could not read Role: Role is forbidden" in files["notes.txt"]
+
+
+def test_a_report_hides_keys_among_options_and_what_a_patch_gives_to_commands_and_probes():
+    probe = {"httpGet": {"port": 1, "httpHeaders": [{"name": "X-Key", "value": "sesame"}]}}
+    patch = {"containers": [{"name": "logs", "image": "shipper", "args": ["sesame"], "livenessProbe": probe}]}
+    cluster = SimulatedCluster(service_resource(decode={"pod": {"patch": patch}})).run_until_ready()
+    cluster.edit(service_resource(runtime={"options": {"api-key": "sesame", "page-size": 32}}))
+    everything = "".join(collect(Reader(cluster.run(0)), cluster.resource).values())
+    assert ("sesame" in everything, "page-size: 32" in everything, "--port=" in everything) == (False, True, True)
+
+
+@pytest.mark.parametrize("words", ["cannot reach http://me:sesame@mirror", "Invalid header value b'sesame\\n'"])
+def test_credentials_reach_neither_a_workers_log_nor_the_status(words):
+    ended = {"terminated": {"exitCode": 1, "message": words}}
+    pod = {
+        "metadata": {"name": "a"},
+        "spec": {},
+        "status": {"containerStatuses": [{"name": "splitserve", "state": ended}]},
+    }
+    for text in (diagnose(pod, []).message, str(UnreachableError(words))):
+        assert ("sesame" in text, "(hidden)" in text) == (False, True)
 
 
 def test_a_report_leaves_out_logs_of_requests_and_overwrites_nothing(tmp_path):

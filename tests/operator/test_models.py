@@ -25,6 +25,17 @@ def test_a_branch_that_moves_is_followed_only_by_an_edit_that_replaces_every_rol
     assert not cluster.pods("resolver")
 
 
+def test_reverting_one_role_after_the_branch_has_moved_stalls_until_a_commit_is_named():
+    changed = {"options": {"max-sessions": 1}}
+    cluster = SimulatedCluster(service_resource()).run_until_ready()
+    cluster.branch_head = "b" * 40
+    cluster.edit(service_resource(prefill=changed, decode=changed))
+    cluster.run(10).edit(service_resource(prefill=changed))
+    assert cluster.run(200).condition("Stalled")["reason"] == "CommitsDiffer"
+    cluster.edit(service_resource(prefill=changed, model={"uri": "hf://a/b", "revision": "b" * 40}))
+    assert commits(cluster.run_until_ready()) == ["b"] * 2
+
+
 def test_while_the_hub_is_away_an_edit_stalls_and_lost_pods_come_back():
     cluster = SimulatedCluster(service_resource()).run_until_ready()
     cluster.branch_head = None

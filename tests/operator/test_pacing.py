@@ -50,9 +50,9 @@ def test_a_paused_service_is_ready_until_an_edit_waits_and_is_still_mended_and_s
 
 def test_a_pause_in_mid_rollout_finishes_the_slot_that_has_begun_and_no_other(cluster):
     cluster.edit(resource("second"))
-    cluster.run(10)
+    cluster.run(45)
     cluster.edit(resource("second", paused=True))
-    assert images(cluster.run()) == ["first"] * 3 + ["second"]
+    assert images(cluster.run()) == ["first"] * 2 + ["second"] * 2
     assert cluster.condition("Reconciling")["reason"] == "Paused"
     cluster.edit(resource())
     assert images(cluster.run_until_ready()) == ["first"] * 4

@@ -57,6 +57,8 @@ def test_a_misspelt_privilege_is_refused():
         {"containers": [{"name": "a", "ports": [{"containerPort": 22, "hostPort": 22}]}]},
         {"containers": [{"name": "splitserve", "args": []}]},
         {"containers": [{"name": "splitserve", "resources": {"limits": {"cpu": 1}}}]},
+        {"containers": [{"name": "splitserve", "livenessProbe": {"httpGet": {"host": "example.com"}}}]},
+        {"containers": [{"name": "a", "lifecycle": {"preStop": {"httpGet": {"host": "example.com"}}}}]},
         {"containers": {"name": "a"}},
         {"containers": ["a"]},
     ],
@@ -65,6 +67,19 @@ def test_a_misspelt_privilege_is_refused():
 def test_a_patch_is_no_way_around_the_allow_list(patch):
     with pytest.raises(InvalidResource, match=r"^spec\.decode\.pod\.patch\."):
         checked_spec(service_resource(decode={"pod": {"patch": patch}}), ALL)
+
+
+def test_an_annotation_cannot_lift_apparmor():
+    annotations = {"container.apparmor.security.beta.kubernetes.io/splitserve": "unconfined"}
+    with pytest.raises(InvalidResource, match="confinement"):
+        checked_spec(service_resource(router={"pod": {"annotations": annotations}}), ALL)
+
+
+def test_isolation_opens_nothing_to_other_pods():
+    (policy,) = running(network={"isolate": True}).of_kind("NetworkPolicy")
+    assert policy["spec"]["ingress"] == [
+        {"from": [{"podSelector": {"matchLabels": {"splitserve.dev/service": "chat"}}}]}
+    ]
 
 
 def test_a_patch_merges_containers_by_name_and_confines_those_that_it_adds():

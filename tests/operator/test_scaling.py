@@ -79,6 +79,14 @@ def test_an_idle_service_wakes_with_its_counts_whatever_has_become_of_its_spec(m
     assert all(map(is_ready, cluster.run(30).serving_pods()))
 
 
+def test_the_time_asleep_is_no_reason_to_scale_in():
+    cluster = SimulatedCluster(service_resource(idle={"after": "1m"}, **AUTOSCALED)).run_until_ready()
+    cluster.scale("decode", 4)
+    assert counts(cluster.run(900)) == [0, 0]
+    cluster.last_request_at = cluster.now
+    assert counts(cluster.run(30)) == [1, 4]
+
+
 def test_falling_asleep_and_waking_stay_ready():
     cluster = staying_ready(service_resource(idle={"after": "1m"}))
     assert counts(cluster.run(100)) == [0, 0]

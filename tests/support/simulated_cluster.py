@@ -59,7 +59,7 @@ class SimulatedCluster(MemoryCluster):
         self.after_each_action = lambda action: None
         self.branch_head = "a" * 40  # None while the hub is away
         self.missing_apis = ()
-        self.router_failure = None
+        self.router_failure = self._failing_since = None
         self.loads = {}
         self.last_request_at = None
         self._router_started_at = self.now
@@ -76,7 +76,9 @@ class SimulatedCluster(MemoryCluster):
         return [pod for pod in ready if revision_of(pod) not in held_back] or ready
 
     def observe(self, now):
-        reports = Reports([] if self.router_failure else [self._report()], self.router_failure, self._demands.demands)
+        self._failing_since = (self._failing_since or now) if self.router_failure else None
+        latest = [] if self.router_failure else [self._report()]
+        reports = Reports(latest, self.router_failure, self._demands.demands, self._failing_since)
         return dataclasses.replace(super().observe(now), reports=reports, missing_apis=self.missing_apis)
 
     def resolve(self, pod):

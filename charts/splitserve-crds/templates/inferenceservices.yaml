@@ -615,7 +615,7 @@ spec:
               network:
                 properties:
                   isolate:
-                    description: Let only the service's own pods reach the workers' engines and KV.
+                    description: Let only the service's own pods reach the workers.
                     type: boolean
                   gatewayRef:
                     properties:
@@ -789,11 +789,13 @@ spec:
                     revision:
                       type: string
                     phase:
-                      description: Untested until KV has moved through it, then Canary if there are steps.
+                      description: Untested until KV has moved through it, then Canary if there are steps. Retiring is a canary
+                        that a later edit has overtaken.
                       enum:
                       - Untested
                       - Canary
                       - Accepted
+                      - Retiring
                       type: string
                     readyReplicas:
                       type: integer

@@ -11,7 +11,7 @@ import msgspec
 from splitserve.protocol.report import REPORT_PATH, RouterReport
 from splitserve.protocol.service import ROLE_LABEL
 from splitserve_operator.controller.queue import Key
-from splitserve_operator.manifests import Manifest, dig, label_of
+from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, seconds_since
 from splitserve_operator.objects.router import ROUTER
 from splitserve_operator.objects.template import HTTP_PORT
 from splitserve_operator.planning.reports import DemandLog, Reports
@@ -23,8 +23,8 @@ MAX_ROUTERS = 1000
 
 
 def report_urls(objects: Sequence[Manifest]) -> list[str]:
-    """Also of routers that are on their way out, whose streams still need workers."""
-    urls = []
+    """Also of routers that are on their way out, whose streams still need workers, until they are overdue."""
+    urls, now = [], datetime.now(UTC)
     for pod in objects:
         address = dig(pod, "status", "podIP") if dig(pod, "status", "phase") == "Running" else None
         if (
@@ -32,6 +32,7 @@ def report_urls(objects: Sequence[Manifest]) -> list[str]:
             and label_of(pod, ROLE_LABEL) == ROUTER
             and address
             and not pod["spec"].get("hostNetwork")
+            and not (is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], now) > 0)
         ):
             scheme = dig(pod["spec"]["containers"][0], "readinessProbe", "httpGet", "scheme", default="HTTP").lower()
             urls.append(f"{scheme}://{f'[{address}]' if ':' in address else address}:{HTTP_PORT}{REPORT_PATH}")
@@ -83,7 +84,9 @@ class Poller:
             if polling.period_s == CLOSE_PERIOD_S:
                 polling.log.add(datetime.now(UTC), latest)
             failure = next((answer for answer in answers if isinstance(answer, str)), None)
-            before, polling.reports = polling.reports, Reports(latest, failure, tuple(polling.log.demands))
+            before = polling.reports
+            failing_since = (before.failing_since or datetime.now(UTC)) if failure else None
+            polling.reports = Reports(latest, failure, tuple(polling.log.demands), failing_since)
             if _gist(before) != _gist(polling.reports):
                 self._on_news(key)
             await asyncio.sleep(polling.period_s)

@@ -14,7 +14,7 @@ from splitserve_operator.controller.metrics import RECONCILE_ERRORS, RECONCILE_S
 logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_S = 0.2
-_LONGEST_RETRY_S = 60.0
+_LONGEST_RETRY_S = 20.0
 _HEAD_START_S = 20.0
 
 
@@ -62,6 +62,8 @@ class WorkQueue:
 
     def add(self, key: Key, cause: Cause) -> None:
         """A greater cause gets a head start and not the right of way, so that no key waits for ever."""
+        if key in self._retry_s and key in self._timers and cause < Cause.EDIT:
+            return  # it is backing off, and its next look will see this too
         self._wanted[key] = max(cause, self._wanted.get(key, cause))
         self._due_s[key] = min(time.monotonic() - _HEAD_START_S * cause, self._due_s.get(key, math.inf))
         self._has_work.set()
@@ -79,10 +81,16 @@ class WorkQueue:
             self._started_s[key] = time.monotonic()
             delay_s, cause = await self._attempt(key, self._wanted.pop(key))
             del self._started_s[key]
+            if key in self._retry_s and self._wanted.get(key, Cause.EDIT) < Cause.EDIT:
+                del self._wanted[key], self._due_s[key]
             if key in self._wanted:
                 self.add(key, cause)
             elif delay_s is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self.add, key, cause)
+                self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self._wake, key, cause)
+
+    def _wake(self, key: Key, cause: Cause) -> None:
+        del self._timers[key]
+        self.add(key, cause)
 
     async def _attempt(self, key: Key, cause: Cause) -> tuple[float | None, Cause]:
         """When and why to look again."""

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from splitserve.protocol.service import SERVICE_LABEL
+from splitserve.protocol.service import REVISION_LABEL, SERVICE_LABEL
 from splitserve_operator.controller.api import Api, ApiError
 from splitserve_operator.controller.lease import Lease
 from splitserve_operator.controller.observe import has_pod_starting, read_parts
@@ -24,7 +24,9 @@ from splitserve_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+MAX_NEW_PODS = 20  # in one look, after which other services get their turn; the pods' events bring the next
 _STALE_STATUSES = (404, 409)
+_LASTING_FAULTS = ("failed to create typed patch object", "failed calling webhook")  # though their status is 500
 
 
 class Refusal(Exception):
@@ -69,13 +71,14 @@ class Reconciler:
         step = self._plan(resource, objects, reports)
         if not (step.actions or has_pod_starting(objects)):  # Events explain such a pod, and they are not watched
             self._last_seen[key] = msgspec.json.encode([resource, *objects])
-        if refused := self._perform_all(key, step.actions):
-            # Nothing in the cluster records a refusal, so only now can a plan report it and work around it.
-            step = self._plan(resource, read_parts(self._api, *key, self.missing_apis), reports, refused)
-            hopeless = [each.manifest for each in refused]
-            self._perform_all(key, [action for action in step.actions if action.manifest not in hopeless])
-        if step.status != resource.get("status") and self._perform(key, SetStatus(resource, step.status)):
-            self._announce(key, resource, step.status)
+        try:
+            if refused := self._perform_all(key, step.actions):
+                # Nothing in the cluster records a refusal, so only now can a plan report it and work around it.
+                step = self._plan(resource, read_parts(self._api, *key, self.missing_apis), reports, refused)
+                self._perform_all(key, step.actions, refused)
+        finally:  # an action that keeps failing must not leave a dead service Ready
+            if step.status != resource.get("status") and self._perform(key, SetStatus(resource, step.status)):
+                self._announce(key, resource, step.status)
         return Outcome.of(step, objects)
 
     def _plan(
@@ -91,9 +94,14 @@ class Reconciler:
             except ApiError as error:  # the status has it too
                 logger.warning("%s: cannot record an event: %s", key, error)
 
-    def _perform_all(self, key: Key, actions: list[Action]) -> list[Refused]:
-        refused = []
+    def _perform_all(self, key: Key, actions: list[Action], earlier: Sequence[Refused] = ()) -> list[Refused]:
+        refused, num_new_pods = list(earlier), 0
         for action in actions:
+            if any(_is_alike(action, each.manifest) for each in refused):
+                continue
+            num_new_pods += _is_new_pod(action)
+            if num_new_pods > MAX_NEW_PODS and _is_new_pod(action):
+                continue
             try:
                 self._perform(key, action)
             except Refusal as refusal:
@@ -114,7 +122,7 @@ class Reconciler:
             if error.status in _STALE_STATUSES:
                 logger.debug("%s: %s changed meanwhile, and its event brings another look", key, what)
                 return False
-            if error.status in (400, 403, 422) or "failed to create typed patch object" in str(error):
+            if error.status in (400, 403, 422) or any(words in str(error) for words in _LASTING_FAULTS):
                 raise Refusal(f"Kubernetes refused {what}: {error}") from None
             raise
         logger.info("%s: %s %s", key, type(action).__name__, what)
@@ -144,3 +152,14 @@ class Reconciler:
                 self._api.scale(manifest, replicas)
             case SetStatus(manifest, status):
                 self._api.replace(manifest | {"status": status}, "status")
+
+
+def _is_new_pod(action: Action) -> bool:
+    return isinstance(action, Create) and action.manifest["kind"] == "Pod"
+
+
+def _is_alike(action: Action, refused: Manifest) -> bool:
+    """What refuses one pod of a revision refuses the others too."""
+    if _is_new_pod(action) and refused["kind"] == "Pod":
+        return label_of(action.manifest, REVISION_LABEL) == label_of(refused, REVISION_LABEL)
+    return action.manifest == refused

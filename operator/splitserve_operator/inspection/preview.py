@@ -91,7 +91,7 @@ def _canary(old: Service, new: Service) -> list[str]:
 
 def _router_change(old: Service, new: Service) -> str:
     before, after = (
-        next(each["spec"] for each in router_objects(service, secret_uid="") if each["kind"] == "Deployment")
+        next(each["spec"] for each in router_objects(service, "", service.image) if each["kind"] == "Deployment")
         for service in (old, new)
     )
     parts = ["restarts, with no stream cut"] if before["template"] != after["template"] else []

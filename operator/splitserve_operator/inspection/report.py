@@ -1,6 +1,7 @@
 """`splitserve report`: a service's objects, events and logs as one archive, for someone who is asked to help.
 
-No Secret is read. What else can hold one is left out: the values of variables and annotations, and passwords in URLs.
+No Secret is read. What else can hold one is left out: the values of variables, annotations and headers, other
+containers' commands, and passwords in URLs.
 """
 
 import io
@@ -14,17 +15,17 @@ from typing import Any
 
 import yaml
 
+from splitserve.credentials import HIDDEN, hide_credentials
 from splitserve.errors import StartupError
 from splitserve.version import __version__
 from splitserve_operator.controller.api import Api, ApiError
 from splitserve_operator.controller.observe import WATCHED_KINDS, list_parts
 from splitserve_operator.inspection.status import describe_service
-from splitserve_operator.manifests import GROUP, Manifest, dig, name_of
+from splitserve_operator.manifests import CONTAINER, GROUP, Manifest, dig, name_of
 
-HIDDEN = "(hidden)"
 MAX_LOG_LINES = 5000
 _MIN_SECRET_CHARS = 6  # shorter values are counts and switches, and hiding those everywhere would garble the rest
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+|\bhf_[A-Za-z0-9]{20,}|(?<=[?&]X-Amz-Signature=)\w+")
+_SECRET_OPTION = re.compile("(key|secret|password|config)$")
 
 
 def write_report(api: Api, resource: Manifest, path: Path) -> None:
@@ -88,7 +89,7 @@ def _variable_values(value: Any) -> Iterator[str]:
 def _scrub(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
-    return _CREDENTIALS.sub(HIDDEN, text)
+    return hide_credentials(text)
 
 
 def _cleaned(value: Any, scrub: Callable[[str], str], field: str = "") -> Any:
@@ -98,8 +99,16 @@ def _cleaned(value: Any, scrub: Callable[[str], str], field: str = "") -> Any:
         return scrub(value) if isinstance(value, str) else value
 
     def is_hidden(key: str) -> bool:
-        is_foreign_annotation = field == "annotations" and not key.startswith(f"{GROUP}/")
-        return is_foreign_annotation or field == "volumeAttributes" or (field, key) == ("env", "value")
+        match field:
+            case "annotations":
+                return not key.startswith(f"{GROUP}/")
+            case "options":
+                return bool(_SECRET_OPTION.search(key))
+            case "env" | "httpHeaders":
+                return key == "value"
+            case "containers" | "initContainers":
+                return key in ("command", "args") and value.get("name") != CONTAINER
+        return field == "volumeAttributes"
 
     kept = ((key, item) for key, item in value.items() if key != "managedFields")
     return {key: HIDDEN if is_hidden(key) else _cleaned(item, scrub, key) for key, item in kept}

@@ -1,6 +1,6 @@
 """What protects a service's pods: budgets against evictions, and on request a network policy."""
 
-from splitserve.protocol.service import HTTP_PORT_NAME, ROLE_LABEL, SERVICE_LABEL
+from splitserve.protocol.service import ROLE_LABEL, SERVICE_LABEL
 from splitserve_operator.manifests import Manifest
 from splitserve_operator.objects.router import ROUTER
 from splitserve_operator.objects.service import Service, part_name, selector_for
@@ -22,11 +22,8 @@ def guard_objects(service: Service) -> list[Manifest]:
     routers = {"matchLabels": selector_for(service.name, ROUTER)}
     guards = [_budget(service, WORKERS, workers), _budget(service, ROUTER, routers)]
     if service.spec.network.isolate:
-        # The HTTP port stays open for Prometheus. All but its probes and metrics need the workers' key.
-        ingress = [
-            {"from": [{"podSelector": {"matchLabels": {SERVICE_LABEL: service.name}}}]},
-            {"ports": [{"protocol": "TCP", "port": HTTP_PORT_NAME}]},
-        ]
+        # Policies add up, so a wider rule would let any author of a service open a namespace that denies by default.
+        ingress = [{"from": [{"podSelector": {"matchLabels": {SERVICE_LABEL: service.name}}}]}]
         spec = {"podSelector": workers, "policyTypes": ["Ingress"], "ingress": ingress}
         guards.append(service.child("NetworkPolicy", part_name(service.name, WORKERS), spec=spec))
     return guards

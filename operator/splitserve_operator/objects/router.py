@@ -38,7 +38,7 @@ def state_in(config_map: Manifest | None) -> ServiceState:
         return ServiceState()
 
 
-def router_objects(service: Service, secret_uid: str) -> list[Manifest]:
+def router_objects(service: Service, secret_uid: str, image: str) -> list[Manifest]:
     name = part_name(service.name, ROUTER)
     rules = [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
@@ -51,7 +51,7 @@ def router_objects(service: Service, secret_uid: str) -> list[Manifest]:
         "revisionHistoryLimit": 1,
         "selector": {"matchLabels": selector_for(service.name, ROUTER)},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "template": _router_template(service, secret_uid),
+        "template": _router_template(service, secret_uid, image),
     }
     endpoint = {
         "selector": selector_for(service.name, ROUTER),
@@ -70,7 +70,7 @@ def _account_name(service: Service) -> str:
     return service.spec.router.pod.service_account_name or part_name(service.name, ROUTER)
 
 
-def _router_template(service: Service, secret_uid: str) -> Manifest:
+def _router_template(service: Service, secret_uid: str, image: str) -> Manifest:
     argv = [
         "router",
         "--host=0.0.0.0",
@@ -98,6 +98,7 @@ def _router_template(service: Service, secret_uid: str) -> Manifest:
         # With none, a full node would starve and evict it first.
         usual_requests={"cpu": "100m", "memory": "256Mi"},
         has_tls=tls is not None,
+        container_fields={"image": image},
         pod_fields={"serviceAccountName": _account_name(service), "automountServiceAccountToken": True},
     )
     template = pod_template(service, workload, service.spec.router.pod)

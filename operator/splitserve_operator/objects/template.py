@@ -15,7 +15,7 @@ SECRET_FOLDER = "/var/run/splitserve/cluster"
 THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 _USER_ID = 65532
 _EXIT_MARGIN_S = 15
-_MIN_START_PATIENCE_S = 3600  # a restart would only begin the download anew
+_START_PATIENCE_S = 24 * 3600  # a restart would only begin the download anew, and the status tells of a slow start
 # On top of the 50 s in which Kubernetes notices that a node is lost. Its own default is five minutes.
 _LOST_NODE_PATIENCE_S = 20
 _LOST_NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
@@ -38,7 +38,6 @@ class Workload:
     role: str
     argv: list[str]
     drain_timeout_s: float
-    start_timeout_s: int = 0
     mounts: Sequence[Mount] = ()
     ports: dict[str, int] = field(default_factory=dict)
     usual_requests: dict[str, str] = field(default_factory=dict)  # unless the user gives any resources
@@ -78,7 +77,7 @@ def pod_template(service: Service, workload: Workload, overrides: PodOverrides) 
         "imagePullSecrets": [secret.to_json() for secret in service.spec.runtime.image_pull_secrets],
         "nodeSelector": overrides.node_selector,
         "affinity": overrides.affinity,
-        "tolerations": [*workload.tolerations, *_lost_node_tolerations(overrides), *overrides.tolerations],
+        "tolerations": [*overrides.tolerations, *workload.tolerations, *_lost_node_tolerations(overrides)],
         "topologySpreadConstraints": [spread],
         "securityContext": {
             "runAsNonRoot": True,
@@ -162,7 +161,7 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "resources": _without_empty(resources),
         "volumeMounts": _merge("mountPath", own_mounts, overrides.volume_mounts),
-        "startupProbe": probe("/health", period_s=2, patience_s=max(workload.start_timeout_s, _MIN_START_PATIENCE_S)),
+        "startupProbe": probe("/health", period_s=2, patience_s=_START_PATIENCE_S),
         "readinessProbe": probe("/ready", period_s=2, patience_s=6),
         # A stuck worker finishes no request, so waiting out its drain would only keep it down for longer.
         "livenessProbe": probe("/health", period_s=10, patience_s=60)

@@ -11,7 +11,6 @@ from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_AN
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
 from splitserve_operator.resource.options import role_options
-from splitserve_operator.resource.schema import seconds_of
 from splitserve_operator.resource.spec import ModelSpec, PodSetSpec, RdmaSpec, WorkerRole
 
 ENGINE_PORT = 30001
@@ -156,7 +155,6 @@ def worker_template(service: Service, role: WorkerRole, commit: str | None = Non
         role=role,
         argv=["serve", *to_argv(ServeOptions, options)],
         drain_timeout_s=from_mapping(ServeOptions, options).http.drain_timeout,
-        start_timeout_s=seconds_of(service.spec.rollout.progress_deadline),
         mounts=mounts,
         ports=ports,
         limits={GPU_RESOURCE: 1} if on_gpu else {},

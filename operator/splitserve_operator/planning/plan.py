@@ -11,6 +11,7 @@ from splitserve.protocol.service import ROLE_LABEL, ServiceState
 from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, name_of
 from splitserve_operator.objects.router import state_in, state_map
 from splitserve_operator.objects.service import Service, secret_name
+from splitserve_operator.objects.workers import revision_of
 from splitserve_operator.planning.actions import Action, Apply
 from splitserve_operator.planning.drift import converge
 from splitserve_operator.planning.observed import Observed
@@ -54,9 +55,10 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
         spec_problem: Problem | None = Problem("InvalidSpec", str(error), patience_s=0)
         other_problem = None
     else:
-        actions, spec_problem = _apply_spec(service, observed, rollouts, secret_uid)
+        is_vetted = _is_vetted(service, rollouts, standing)
+        actions, spec_problem = _apply_spec(service, observed, rollouts, secret_uid, is_vetted=is_vetted)
         other_problem = missing_api(service, observed)
-        served_name = served_name if is_paused else service.served_model_name
+        served_name = served_name if served_name and (is_paused or not is_vetted) else service.served_model_name
     if observed.refused:
         spec_problem = Problem("Refused", observed.refused[0].message, patience_s=0)
 
@@ -64,7 +66,7 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
     if secret and rollouts:
         state = ServiceState(served_model_name=served_name, trial=trial.for_routers(), is_idle=standing.is_idle)
         actions = [*converge(state_map(resource, state), config_map), *actions]
-        actions += _move_pods(rollouts, observed, actions, is_paused=is_paused)
+        actions += _move_pods(rollouts, observed, actions, may_make_room=not (is_paused or trial.has_failed_probe))
     idle = standing.has_served and is_idle(resource, standing.idle_rule, observed, was_idle=standing.is_idle)
     is_autoscaled = any(rollout.autoscaling and not rollout.autoscaling.external for rollout in rollouts)
     needs_reports = trial.is_open or is_autoscaled or standing.idle_rule is not None
@@ -72,12 +74,21 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
     return Plan(actions, service_status(resource, observed, findings), needs_reports)
 
 
+def _is_vetted(service: Service, rollouts: Sequence[Rollout], standing: Standing) -> bool:
+    """Whether the spec's image and model may reach the routers, where they would meet all the traffic at once."""
+    return all(
+        standing.is_trusted(revision_of(service, each.role))
+        for each in rollouts
+        if each.role in service.spec.roles and each.spec.replicas and any(map(standing.is_trusted, each.revisions))
+    )
+
+
 def _apply_spec(
-    service: Service, observed: Observed, rollouts: Sequence[Rollout], secret_uid: str
+    service: Service, observed: Observed, rollouts: Sequence[Rollout], secret_uid: str, *, is_vetted: bool
 ) -> tuple[list[Action], Problem | None]:
     """All but the workers' pods, and why those may not be what the spec asks for."""
     revisions = Revisions(service, observed, {rollout.role: rollout for rollout in rollouts})
-    actions = [*surrounding_actions(service, observed, secret_uid), *revisions.actions()]
+    actions = [*surrounding_actions(service, observed, secret_uid, is_vetted=is_vetted), *revisions.actions()]
     has_edit = any(not (isinstance(action, Apply) and action.cause == "drifted") for action in actions)
     if service.spec.paused:
         is_waiting = has_edit or revisions.problem or any(rollout.is_midway for rollout in rollouts)
@@ -86,7 +97,7 @@ def _apply_spec(
 
 
 def _move_pods(
-    rollouts: Sequence[Rollout], observed: Observed, earlier: Sequence[Action], *, is_paused: bool
+    rollouts: Sequence[Rollout], observed: Observed, earlier: Sequence[Action], *, may_make_room: bool
 ) -> list[Action]:
     """A role whose PodSet or revision changes in this step moves its pods in the next."""
     changing = {label_of(action.manifest, ROLE_LABEL) for action in earlier}
@@ -96,6 +107,6 @@ def _move_pods(
             scaling = autoscale(rollout, observed)
             changing.update([rollout.role] if scaling else [])
             actions += scaling or rollout.actions()
-    if not (is_paused or any(rollout.role in changing for rollout in rollouts)):
+    if may_make_room and not any(rollout.role in changing for rollout in rollouts):
         actions += make_room(rollouts, observed.now)
     return actions

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from splitserve.credentials import hide_credentials
 from splitserve_operator.manifests import Manifest, condition_of, container_status, dig, name_of, seconds_since
 from splitserve_operator.resource.schema import seconds_of
 
@@ -91,7 +92,7 @@ def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:
     if ended.get("reason") == "OOMKilled":
         advice = "raise pod.resources.limits.memory, or lower the option mem-fraction-static"
         return Problem("OutOfMemory", f"pod {pod_name} was killed for lack of memory; {advice}", patience_s)
-    last_line = (ended.get("message", "").strip() or "it logged nothing").splitlines()[-1]
+    last_line = hide_credentials((ended.get("message", "").strip() or "it logged nothing").splitlines()[-1])
     return Problem("Crashed", f"pod {pod_name} exited with code {ended['exitCode']}: {last_line}", patience_s)
 
 

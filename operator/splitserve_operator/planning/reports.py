@@ -25,6 +25,7 @@ class Reports:
     latest: Sequence[RouterReport] = ()  # one for each router that answered
     failure: str | None = None  # why some router did not
     demands: Sequence[Demand] = ()  # the oldest first, with no gap
+    failing_since: datetime | None = None  # since when there has always been one that did not
 
 
 class DemandLog:

@@ -29,7 +29,8 @@ class Revisions:
         frozen = (
             rollouts[role].revisions.get(revision_of(service, role)) for role in service.spec.roles if role in rollouts
         )
-        self._commit: str | None = next(filter(None, (dig(each, "data", "commit") for each in frozen)), None)
+        self._commits = list(dict.fromkeys(filter(None, (dig(each, "data", "commit") for each in frozen))))
+        self._commit: str | None = next(iter(self._commits), None)
         self._wanted = resolver_pod(service) if self._needs_commit and self._commit is None else None
         self._resolver = self._wanted and observed.child(service.resource, "Pod", name_of(self._wanted))
         ended = dig(container_status(self._resolver or {}), "state", "terminated", default={})
@@ -38,6 +39,9 @@ class Revisions:
 
     @property
     def problem(self) -> Problem | None:
+        if len(self._commits) > 1:  # after one role was reverted, in a rollout that began when the branch had moved
+            cause = f"prefill has the commit {self._commits[0]} and decode {self._commits[1]}, so no KV can move"
+            return Problem("CommitsDiffer", f"{cause}; set spec.model.revision to one of them", patience_s=0)
         if self._commit or not self._resolver:
             return None
         waiting = Problem("ResolvingModel", f"pod {name_of(self._resolver)} asks the hub for the model's commit")

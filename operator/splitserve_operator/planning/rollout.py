@@ -66,10 +66,8 @@ class Rollout:
             label_of(revision, REVISION_LABEL): revision
             for revision in observed.children(pod_set, "ControllerRevision")
         }
-        # The last revision that served in every slot. A canary that has failed is rolled back to it.
-        proven = self._stored_status.proven_revision
-        self.fallback = proven if proven in self.revisions and proven != self.requested else None
-        is_rejected = standing.is_rejected and not self._is_trusted(self.requested)
+        self.fallback = self._find_fallback()  # which a revision that has failed is rolled back to
+        is_rejected = standing.is_rejected and not self._standing.is_trusted(self.requested)
         self.target = self.fallback if self.fallback and is_rejected else self.requested
         pods, events = observed.children(pod_set, "Pod"), observed.of_kind("Event")
         self._workers = [
@@ -82,7 +80,7 @@ class Rollout:
             is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], observed.now) < 0
             for pod in pods
         )
-        self._has_trusted = any(each.is_ready and self._is_trusted(each.revision) for each in self._workers)
+        self._has_trusted = any(each.is_ready and self._standing.is_trusted(each.revision) for each in self._workers)
         self._num_slots = 0 if standing.is_idle else self.spec.replicas
         usable = sorted(filter(self._is_usable, self._workers), key=lambda each: (not each.is_ready, each.incarnation))
         self.slots = self._without_retirees([self._fill_slot(index, usable) for index in range(self._num_slots)])
@@ -99,7 +97,7 @@ class Rollout:
 
     @property
     def is_on_trial(self) -> bool:
-        return self._num_slots > 0 and not self._is_trusted(self.target)
+        return self._num_slots > 0 and not self._standing.is_trusted(self.target)
 
     @property
     def is_untested(self) -> bool:
@@ -112,7 +110,7 @@ class Rollout:
 
     @property
     def trusted_workers(self) -> list[Worker]:
-        return [worker for slot in self.slots for worker in slot.workers if self._is_trusted(worker.revision)]
+        return [worker for slot in self.slots for worker in slot.workers if self._standing.is_trusted(worker.revision)]
 
     def num_ready(self, revision: str) -> int:
         return sum(worker.is_ready and worker.revision == revision for slot in self.slots for worker in slot.workers)
@@ -143,7 +141,9 @@ class Rollout:
 
     @property
     def settled_since(self) -> str | None:
-        return None if self.is_in_motion else self._stored_status.settled_since or timestamp(self._observed.now)
+        if self.is_in_motion or self._standing.is_idle:
+            return None
+        return self._stored_status.settled_since or timestamp(self._observed.now)
 
     @property
     def is_replacing(self) -> bool:
@@ -157,7 +157,7 @@ class Rollout:
 
     def actions(self) -> list[Action]:
         kept = {worker for slot in self.slots for worker in slot.workers}
-        in_use = {self.requested, self.target, self.proven_revision, *(worker.revision for worker in self._workers)}
+        in_use = {self.requested, self.fallback, self.proven_revision, *(worker.revision for worker in self._workers)}
         actions: list[Action] = [Delete(worker.pod) for worker in self._workers if worker not in kept]
         actions += [Delete(manifest) for revision, manifest in self.revisions.items() if revision not in in_use]
         for incarnation, (slot, revision) in enumerate(self._pods_to_make(), start=self._last_incarnation() + 1):
@@ -180,18 +180,22 @@ class Rollout:
             last_incarnation=self._last_incarnation(),
         )
 
-    def _is_trusted(self, revision: str) -> bool:
-        return self._standing.phase_of(revision) == "Accepted"
+    def _find_fallback(self) -> str | None:
+        """The last revision that served in every slot, or failing that the last accepted one."""
+        by_age = sorted(self.revisions, key=lambda revision: self.revisions[revision]["revision"])
+        accepted = [each for each in by_age if each != self.requested and self._standing.phase_of(each) == "Accepted"]
+        best = self._stored_status.proven_revision or (accepted[-1] if accepted else None)
+        return best if best in accepted else None
 
     def _is_usable(self, worker: Worker) -> bool:
         if dig(worker.pod, "metadata", "annotations", SECRET_UID_ANNOTATION) != self._secret_uid:
             return False
         if (worker.is_dead or worker.has_lost_its_ports) and worker.age_s(self._observed.now) >= REPLACEMENT_BACKOFF_S:
             return False
-        if worker.revision in (self.target, self._stored_status.proven_revision):
+        if worker.revision in (self.target, self.fallback):
             return True
         # A pod of any other revision is an attempt that a later edit overtook. It stays only if it gets traffic.
-        return worker.is_ready and (self._is_trusted(worker.revision) or not self._has_trusted)
+        return worker.is_ready and (self._standing.is_trusted(worker.revision) or not self._has_trusted)
 
     def _fill_slot(self, index: int, best_first: list[Worker]) -> Slot:
         candidates = [worker for worker in best_first if worker.slot == index]

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from splitserve_operator.manifests import seconds_since
 from splitserve_operator.planning.actions import Action, Delete
+from splitserve_operator.planning.problems import Problem
 from splitserve_operator.planning.rollout import Rollout
 from splitserve_operator.planning.workers import Worker
 
@@ -35,6 +36,17 @@ def is_blocked(rollout: Rollout, rollouts: Sequence[Rollout], now: datetime) -> 
         return is_waiting and _is_settled(rollouts, now)
     trusted = [worker for each in rollouts for worker in each.trusted_workers if worker.is_ready]
     return len(trusted) == 1 and _in_the_way(rollout, now) == trusted
+
+
+def blame_for_outage(rollouts: Sequence[Rollout], now: datetime) -> Problem | None:
+    """What is wrong with a new pod that has taken the place of the service's last worker, and does not start."""
+    if any(slot.serves for rollout in rollouts for slot in rollout.slots):
+        return None
+    for slot in (slot for rollout in rollouts if rollout.is_on_trial for slot in rollout.slots):
+        new, old = slot.new, slot.old
+        if new and old and new.is_failing(now) and old.unschedulable_s(now) >= ROOM_PATIENCE_S:
+            return new.problem
+    return None
 
 
 def _is_settled(rollouts: Sequence[Rollout], now: datetime) -> bool:

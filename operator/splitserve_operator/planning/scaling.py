@@ -13,6 +13,7 @@ from splitserve_operator.resource.rules import Autoscaling, IdleSpec
 from splitserve_operator.resource.schema import seconds_of
 
 TOLERANCE = 0.1  # a load that is this little above the target adds no worker
+SILENCE_PATIENCE_S = 60  # longer than a new router takes to listen
 
 
 def autoscale(rollout: Rollout, observed: Observed) -> list[Scale]:
@@ -50,14 +51,11 @@ def is_idle(resource: Manifest, rule: IdleSpec | None, observed: Observed, *, wa
         return False
     # A router that cannot be asked may be holding a request.
     if was_idle or reports.failure or not reports.latest:
-        return was_idle and not _is_cut_off(resource)
+        silence_s = (observed.now - (reports.failing_since or observed.now)).total_seconds()
+        return was_idle and silence_s < SILENCE_PATIENCE_S
     ready = condition_of(resource, "Ready")
     return (
         ready.get("status") == "True"
         and seconds_since(ready["lastTransitionTime"], observed.now) >= after_s
         and all(report.uptime_s >= after_s for report in reports.latest)
     )
-
-
-def _is_cut_off(resource: Manifest) -> bool:
-    return bool(condition_of(resource, "Stalled").get("reason") == "RouterUnreachable")

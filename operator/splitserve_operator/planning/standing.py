@@ -11,7 +11,7 @@ from splitserve.protocol.service import ROLE_LABEL
 from splitserve_operator.manifests import Manifest, digest, label_of
 from splitserve_operator.resource.rules import IdleSpec, RolloutSpec, Step
 from splitserve_operator.resource.spec import PodSetSpec
-from splitserve_operator.resource.status import CanaryStatus, Phase, PodSetStatus, ServiceStatus
+from splitserve_operator.resource.status import CanaryStatus, Phase, PodSetStatus, RevisionStatus, ServiceStatus
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,21 @@ class Standing:
         stored = ServiceStatus.model_validate(resource.get("status", {}))
         specs = {label_of(each, ROLE_LABEL): PodSetSpec.model_validate(each["spec"]) for each in pod_sets}
         proven = {PodSetStatus.model_validate(each.get("status", {})).proven_revision for each in pod_sets}
-        phases = {each.revision: each.phase for each in stored.revisions}
-        phases |= dict.fromkeys(filter(None, proven), "Accepted")
         requested = sorted(spec.revision for spec in specs.values())
+        phases = {each.revision: _phase_of(each, stored.canary, requested) for each in stored.revisions}
+        phases |= dict.fromkeys(filter(None, proven), "Accepted")
         shared = specs.get("decode") or PodSetSpec(replicas=0, revision="none")
         has_served = all(spec.revision in proven or not spec.replicas for spec in specs.values())
-        canary = _still_valid(stored.canary, requested, shared.rollout)
+        canary = _still_valid(stored.canary, requested, phases, shared.rollout)
         is_idle = stored.idle and has_served and shared.idle is not None
         return cls(phases, requested, shared.rollout, shared.idle, shared.requires_rdma, canary, has_served, is_idle)
 
     def phase_of(self, revision: str) -> Phase:
         return self.phases.get(revision, "Untested")
+
+    def is_trusted(self, revision: str) -> bool:
+        """Whether routers may give its workers any request."""
+        return self.phase_of(revision) in ("Accepted", "Retiring")
 
     @property
     def is_rejected(self) -> bool:
@@ -53,14 +57,23 @@ class Standing:
 
 
 def rules_digest(rules: RolloutSpec) -> str:
-    return digest(rules.model_dump(include={"steps", "max_error_percent", "max_slowdown_percent"}))
+    return digest(rules.to_json())
 
 
-def _still_valid(canary: CanaryStatus | None, requested: list[str], rules: RolloutSpec) -> CanaryStatus | None:
-    """New rules give a canary that has failed another chance, and restart the step of one that has not."""
-    if canary is None or canary.revisions != requested or not rules.steps:
-        return None
-    if canary.rules == rules_digest(rules):
+def _phase_of(stored: RevisionStatus, canary: CanaryStatus | None, requested: list[str]) -> Phase:
+    """An overtaken canary may hold most of the slots, so it serves until its pods are replaced."""
+    if stored.revision in requested:
+        return "Untested" if stored.phase == "Retiring" else stored.phase
+    has_had_traffic = canary and stored.revision in canary.revisions and stored.phase == "Canary"
+    return "Retiring" if has_had_traffic else stored.phase
+
+
+def _still_valid(
+    canary: CanaryStatus | None, requested: list[str], phases: dict[str, Phase], rules: RolloutSpec
+) -> CanaryStatus | None:
+    """New rules, or an edit to some of its roles, restart a canary's step, and let one that has failed try again."""
+    if canary is None or (canary.revisions, canary.rules) == (requested, rules_digest(rules)):
         return canary
-    step = min(canary.step, len(rules.steps) - 1)
-    return None if canary.failure else CanaryStatus(revisions=requested, rules=rules_digest(rules), step=step)
+    if canary.failure or not rules.steps or not any(phases.get(each) == "Canary" for each in requested):
+        return None
+    return CanaryStatus(revisions=requested, rules=rules_digest(rules), step=min(canary.step, len(rules.steps) - 1))

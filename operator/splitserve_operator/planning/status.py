@@ -101,11 +101,12 @@ def _outage(router: Counts | None, *, has_worker: bool) -> Problem | None:
 def _problems(observed: Observed, findings: Findings, deployment: Manifest) -> Iterator[Problem]:
     """All that keeps the service from being Ready. Of equally urgent ones, the more telling comes first."""
     rollouts = findings.rollouts
-    yield from (problem for problem in findings.trial.problems() if problem.reason == "CanaryFailed")
+    if rejection := findings.trial.rejection:
+        yield rejection
     is_in_motion = any(rollout.is_in_motion and rollout.is_replacing for rollout in rollouts)
     for rollout in rollouts:
         for problem in (worker.problem for worker in rollout.new_workers if worker.problem):
-            is_held_back = is_in_motion or is_blocked(rollout, rollouts, observed.now)
+            is_held_back = is_in_motion or (rollout.is_replacing and is_blocked(rollout, rollouts, observed.now))
             is_waiting_its_turn = is_held_back and problem.reason == "Unschedulable"
             yield Problem("WaitingForRoom", problem.message) if is_waiting_its_turn else problem
     for pod in observed.of_kind("Pod"):

@@ -1,11 +1,11 @@
 """Keeps all that is around the workers as the spec has it: the Secret, the routers, guards and integrations."""
 
-from splitserve_operator.manifests import KUEUE_GROUP, OPTIONAL_API_VERSIONS, name_of
+from splitserve_operator.manifests import KUEUE_GROUP, OPTIONAL_API_VERSIONS, dig, name_of
 from splitserve_operator.objects.guards import guard_objects
 from splitserve_operator.objects.integrations import integration_objects
-from splitserve_operator.objects.router import router_objects
+from splitserve_operator.objects.router import ROUTER, router_objects
 from splitserve_operator.objects.secret import cluster_secret
-from splitserve_operator.objects.service import Service
+from splitserve_operator.objects.service import Service, part_name
 from splitserve_operator.planning.actions import Action, Create, Delete
 from splitserve_operator.planning.drift import converge
 from splitserve_operator.planning.observed import Observed
@@ -14,11 +14,12 @@ from splitserve_operator.planning.problems import Problem
 _ON_REQUEST = ("NetworkPolicy", *OPTIONAL_API_VERSIONS)
 
 
-def surrounding_actions(service: Service, observed: Observed, secret_uid: str) -> list[Action]:
+def surrounding_actions(service: Service, observed: Observed, secret_uid: str, *, is_vetted: bool) -> list[Action]:
     if not secret_uid:
         return [Create(cluster_secret(service, observed.entropy))]
     integrations = [each for each in integration_objects(service) if each["apiVersion"] not in observed.missing_apis]
-    desired = [*router_objects(service, secret_uid), *guard_objects(service), *integrations]
+    router_image = service.image if is_vetted else _serving_image(service, observed)
+    desired = [*router_objects(service, secret_uid, router_image), *guard_objects(service), *integrations]
     actions: list[Action] = []
     for manifest in desired:
         actions += converge(manifest, observed.child(service.resource, manifest["kind"], name_of(manifest)))
@@ -27,6 +28,14 @@ def surrounding_actions(service: Service, observed: Observed, secret_uid: str) -
         existing = observed.children(service.resource, kind)
         actions += [Delete(manifest) for manifest in existing if (kind, name_of(manifest)) not in wanted]
     return actions
+
+
+def _serving_image(service: Service, observed: Observed) -> str:
+    """The routers' present one, unless none of them works with it."""
+    deployment = observed.child(service.resource, "Deployment", part_name(service.name, ROUTER))
+    if not (deployment and dig(deployment, "status", "readyReplicas")):
+        return service.image
+    return str(deployment["spec"]["template"]["spec"]["containers"][0]["image"])
 
 
 def missing_api(service: Service, observed: Observed) -> Problem | None:

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
+from splitserve.protocol.report import RouterReport
 from splitserve.protocol.service import Trial as RouterTrial
 from splitserve_operator.manifests import dig, digest, seconds_since, timestamp
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem
 from splitserve_operator.planning.rollout import Rollout
-from splitserve_operator.planning.room import is_blocked
+from splitserve_operator.planning.room import blame_for_outage, is_blocked
 from splitserve_operator.planning.standing import Standing, rules_digest
 from splitserve_operator.planning.verdict import fault_of, sides
+from splitserve_operator.planning.workers import Worker
 from splitserve_operator.resource.schema import seconds_of
 from splitserve_operator.resource.status import CanaryStatus, Phase, RevisionStatus
 
@@ -35,17 +37,26 @@ class Trial:
     def is_open(self) -> bool:
         return bool(self._candidates)
 
+    @property
+    def has_failed_probe(self) -> bool:
+        return any(problem and problem.reason == "KvTransferFailed" for problem in self._probe_problems.values())
+
+    @property
+    def rejection(self) -> Problem | None:
+        if not (canary := self._standing.canary) or not canary.failure:
+            return None
+        reason = "CanaryFailed" if self._standing.step else "RolledBack"
+        advice = "Revert the edit, or change anything in spec.rollout to try again"
+        return Problem(reason, f"the new revision is rolled back: {canary.failure}. {advice}", 0)
+
     def for_routers(self) -> RouterTrial:
         known = sorted({revision for each in self._rollouts for revision in (each.requested, *each.revisions)})
         canaries = self._canaries()
-        untested = [each for each in known if self._standing.phase_of(each) != "Accepted" and each not in canaries]
+        untested = [each for each in known if not self._standing.is_trusted(each) and each not in canaries]
         return RouterTrial(untested=tuple(untested), canary=canaries, percent=self._percent(), round=self._round())
 
     def problems(self) -> Iterator[Problem]:
         canary, step = self._standing.canary, self._standing.step
-        if canary and canary.failure:
-            advice = "Revert the edit, or change the canary's rules in spec.rollout to try again"
-            yield Problem("CanaryFailed", f"the new revision has lost its traffic: {canary.failure}. {advice}", 0)
         for rollout, problem in self._probe_problems.items():
             if any(worker.is_ready for worker in rollout.new_workers):
                 yield problem or _testing(rollout)
@@ -70,33 +81,51 @@ class Trial:
 
     def _advance(self) -> tuple[dict[str, Phase], CanaryStatus | None]:
         standing, canary = self._standing, self._standing.canary
-        if standing.is_rejected:
-            return {revision: phase for revision, phase in standing.phases.items() if phase == "Accepted"}, canary
+        first = CanaryStatus(revisions=standing.requested, rules=rules_digest(standing.rules), step=0)
+        if fault := canary.failure if canary and standing.is_rejected else self._fault():
+            trusted = {revision: phase for revision, phase in standing.phases.items() if standing.is_trusted(revision)}
+            return trusted, (canary or first).model_copy(update={"failure": fault})
         tested = [each.target for each in self._candidates if not self._probe_problems.get(each)]
         phases: dict[str, Phase] = standing.phases | dict.fromkeys(tested, "Canary")
         promoted: dict[str, Phase] = phases | dict.fromkeys(tested, "Accepted")
         # A first revision has nothing to be judged against, and nothing to give its traffic back to.
-        if not (standing.step and any(each.fallback for each in self._candidates)):
+        if not any(each.fallback for each in self._candidates):
             return promoted, None
+        if standing.step is None:
+            return phases if self._is_paused else promoted, None
+        are_all_tested = bool(tested) and all(each.target in tested for each in self._entrants)
         if canary is None:
-            may_begin = tested and all(each.target in tested for each in self._entrants) and not self._is_paused
-            first = CanaryStatus(revisions=standing.requested, rules=rules_digest(standing.rules), step=0)
-            return phases, first if may_begin else None
+            return phases, first if are_all_tested and not self._is_paused else None
         if canary.since is None:
-            has_its_share = self._percent() == standing.step.traffic
+            has_its_share = are_all_tested and min(self._capacities(), default=100) >= standing.step.traffic
             return phases, canary.model_copy(update={"since": timestamp(self._now) if has_its_share else None})
-
-        reports = [report for report in self._reports if report.round == self._round()]
-        is_over = bool(reports) and seconds_since(canary.since, self._now) >= seconds_of(standing.step.hold)
-        new = [worker for each in self._candidates for worker in each.new_workers if worker.is_scheduled]
-        old = [worker for each in self._rollouts for worker in each.trusted_workers]
-        if fault := fault_of(*sides(reports, new, old), standing.rules, canary.since, is_step_over=is_over):
-            return phases, canary.model_copy(update={"failure": fault})
-        if not is_over or self._is_paused or any(not worker.is_ready for worker in new):
+        if not self._is_step_over() or self._is_paused or any(not each.is_ready for each in self._new_workers()):
             return phases, canary
         if canary.step + 1 < len(standing.rules.steps):
             return phases, canary.model_copy(update={"step": canary.step + 1, "since": None})
         return promoted, None
+
+    def _fault(self) -> str | None:
+        if problem := blame_for_outage(self._rollouts, self._now):
+            return problem.message
+        if not (self._canaries() and (canary := self._standing.canary)):
+            return None
+        old = [worker for each in self._rollouts for worker in each.trusted_workers]
+        both = sides(self._scored_reports(), self._new_workers(), old)
+        since = canary.since or timestamp(self._now)  # a pod that restarts as it loads has failed no request
+        return fault_of(*both, self._standing.rules, since, is_step_over=self._is_step_over())
+
+    def _is_step_over(self) -> bool:
+        canary, step = self._standing.canary, self._standing.step
+        if not (canary and canary.since and step and self._scored_reports()):
+            return False
+        return seconds_since(canary.since, self._now) >= seconds_of(step.hold)
+
+    def _scored_reports(self) -> list[RouterReport]:
+        return [report for report in self._reports if report.round == self._round()]
+
+    def _new_workers(self) -> list[Worker]:
+        return [worker for each in self._candidates for worker in each.new_workers if worker.is_scheduled]
 
     def _probe_problem(self, rollout: Rollout) -> Problem | None:
         """None once it has passed."""
@@ -125,12 +154,21 @@ class Trial:
         return tuple(sorted(tested)) if self._standing.canary else ()
 
     def _percent(self) -> int:
-        """While a step's pods start, the share grows with them."""
+        """While a step's pods start, the share grows with them, but leaves no role more than its old pods can carry."""
         canary, step = self._standing.canary, self._standing.step
         if not (canary and step and self._canaries()):
             return 0
-        capacities = (100 * each.num_ready(each.target) // len(each.slots) for each in self._entrants)
-        return step.traffic if canary.since else min([step.traffic, *capacities])
+        if canary.since:
+            return step.traffic
+        overflows = (
+            100 * (sum(slot.is_done and not slot.old for slot in each.slots) - 1) // len(each.slots)
+            for each in self._entrants
+            if not each.is_untested
+        )
+        return min(step.traffic, max([min(self._capacities(), default=100), *overflows]))
+
+    def _capacities(self) -> list[int]:
+        return [100 * each.num_ready(each.target) // len(each.slots) for each in self._entrants]
 
     def _round(self) -> str:
         canary = self._standing.canary

@@ -11,6 +11,7 @@ from splitserve_operator.resource.rules import RolloutSpec
 
 MIN_EARLY_FAILURES = 3  # before a step's end, when the requests that would outweigh one or two are still to come
 MIN_TIMED_REQUESTS = 20  # on each side
+MIN_SIGMAS = 4  # for what clients cause too, and so is never the same on both sides
 _LATENCIES: dict[str, Callable[[Score], Durations]] = {
     "its first token": lambda score: score.first_token,
     "each further token": lambda score: score.next_token,
@@ -38,6 +39,10 @@ class Side:
     def failed_percent(self) -> float:
         return 100 * (self.num_errors + self.num_resumed) / max(self.num_requests, 1)
 
+    @property
+    def num_unanswered(self) -> int:
+        return sum(score.num_unanswered for score in self.scores)
+
     def restarted(self, since: str) -> list[Worker]:
         return [worker for worker in self.workers if _last_exit(worker) >= since]
 
@@ -62,11 +67,26 @@ def fault_of(canary: Side, others: Side, rules: RolloutSpec, since: str, *, is_s
             f"of its {canary.num_requests} requests, {canary.num_errors} failed and {canary.num_resumed} had to be "
             f"resumed: {canary.failed_percent:.1f}%, against {others.failed_percent:.1f}% of the others'"
         )
+    if _leaves_more_unanswered(canary, others, rules.max_error_percent / 100):
+        return (
+            f"of its {canary.num_requests} requests, {canary.num_unanswered} were refused as invalid or given up "
+            f"before their first token, against {others.num_unanswered} of the others' {others.num_requests}"
+        )
     for what, latency in _LATENCIES.items() if is_step_over else ():
         ours, theirs = canary.mean_log(latency), others.mean_log(latency)
         if ours is not None and theirs is not None and ours - theirs > math.log1p(rules.max_slowdown_percent / 100):
             return f"{what} takes {math.exp(min(ours - theirs, 20)):.1f} times as long as the others'"
     return None
+
+
+def _leaves_more_unanswered(canary: Side, others: Side, margin: float) -> bool:
+    """A z-test of two proportions."""
+    if canary.num_unanswered < MIN_EARLY_FAILURES or not (canary.num_requests and others.num_requests):
+        return False
+    excess = canary.num_unanswered / canary.num_requests - others.num_unanswered / others.num_requests
+    pooled = min((canary.num_unanswered + others.num_unanswered) / (canary.num_requests + others.num_requests), 1)
+    sigma = math.sqrt(pooled * (1 - pooled) * (1 / canary.num_requests + 1 / others.num_requests))
+    return excess > max(margin, MIN_SIGMAS * sigma)
 
 
 def _last_exit(worker: Worker) -> str:

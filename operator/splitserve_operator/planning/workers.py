@@ -70,11 +70,13 @@ class Worker:
         """Whether this pod fits nowhere, and would fit where `other` is. A mistyped request must not cost a pod."""
         message = condition_of(self.pod, "PodScheduled").get("message", "").partition(" preemption:")[0]
         scarce = re.findall(r"Insufficient ([\w./-]*\w)", message)
-        placement = ("nodeSelector", "affinity", "tolerations")
+        ours, theirs = self.pod["spec"], other.pod["spec"]
         return (
             bool(scarce)
             and other.is_scheduled
-            and all(self.pod["spec"].get(field) == other.pod["spec"].get(field) for field in placement)
+            and ours.get("affinity") == theirs.get("affinity")
+            and ours.get("nodeSelector", {}).items() <= theirs.get("nodeSelector", {}).items()
+            and all(toleration in ours.get("tolerations", []) for toleration in theirs.get("tolerations", []))
             and all(self._request(resource) <= other._request(resource) for resource in scarce)
         )
 

@@ -10,6 +10,7 @@ from splitserve_operator.settings import Settings
 
 _QUANTITY_PATTERN = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
 _KIND_NAMES: dict[type, str] = {dict: "mapping", list: "list", str: "string"}
+_APPARMOR_PREFIX = "container.apparmor.security.beta.kubernetes.io/"
 _ENV_FIELDS = ("name", "value", "valueFrom")
 # Those that the `restricted` Pod Security level admits.
 _SAFE_VOLUME_TYPES = (
@@ -59,6 +60,9 @@ def check_pod(pod: PodOverrides, path: FieldPath, namespace: str, settings: Sett
             if volume_type != "hostPath":
                 raise InvalidResource(where, f"must be hostPath or one of {', '.join(_SAFE_VOLUME_TYPES)}")
             check_host_path(str(dig(volume, "hostPath", "path")), where, settings)
+    for name in pod.annotations:
+        if name.startswith(_APPARMOR_PREFIX):
+            raise InvalidResource((*path, "annotations", name), "is refused, since it can lift a pod's confinement")
     if pod.host_network:
         require(settings, "host-network", (*path, "hostNetwork"))
     if pod.service_account_name:
@@ -95,9 +99,18 @@ def _check_patch(patch: Manifest, path: FieldPath) -> None:
             _expect(dict, container.get("resources", {}), (*where, "resources"))
             if name == CONTAINER:
                 refuse_unknown_fields(container.get("resources", {}), ("claims",), (*where, "resources"))
+            for hook in container.keys() & {"lifecycle", "startupProbe", "readinessProbe", "livenessProbe"}:
+                _refuse_host(container[hook], (*where, hook))
             for number, port in enumerate(_expect(list, container.get("ports", []), (*where, "ports"))):
                 at = (*where, "ports", number)
                 refuse_unknown_fields(_expect(dict, port, at), ("name", "containerPort", "protocol"), at)
+
+
+def _refuse_host(value: Any, path: FieldPath) -> None:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if key == "host":
+            raise InvalidResource((*path, key), "is refused, since the kubelet would call that address from its node")
+        _refuse_host(item, (*path, key))
 
 
 def _expect(kind: type, value: Any, path: FieldPath) -> Any:

@@ -143,9 +143,7 @@ class RdmaSpec(Schema):
 
 
 class NetworkSpec(Schema):
-    isolate: bool = Field(
-        default=False, description="Let only the service's own pods reach the workers' engines and KV."
-    )
+    isolate: bool = Field(default=False, description="Let only the service's own pods reach the workers.")
     gateway_ref: GatewayRef | None = Field(default=None, description="Make an HTTPRoute from this Gateway.")
     rdma: RdmaSpec | None = Field(default=None, description="Give the workers an RDMA device.")
 

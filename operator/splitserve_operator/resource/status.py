@@ -29,13 +29,16 @@ class Counts(Report):
     summary: str = Field(description="Ready and wanted pods, as in 1/2.")
 
 
-Phase = Literal["Untested", "Canary", "Accepted"]
+Phase = Literal["Untested", "Canary", "Accepted", "Retiring"]
 
 
 class RevisionStatus(Report):
     role: str
     revision: str
-    phase: Phase = Field(description="Untested until KV has moved through it, then Canary if there are steps.")
+    phase: Phase = Field(
+        description="Untested until KV has moved through it, then Canary if there are steps. "
+        "Retiring is a canary that a later edit has overtaken."
+    )
     ready_replicas: int
     traffic_percent: int = Field(description="Its share of the role's new requests.")
     commit: str | None = Field(default=None, description="Of the model on the hub.")

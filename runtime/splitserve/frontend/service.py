@@ -11,7 +11,7 @@ from splitserve.frontend.arrivals import Arrival
 from splitserve.frontend.call import Call
 from splitserve.frontend.catalog import NO_MODEL, Catalog, ServedModel
 from splitserve.frontend.control import Control
-from splitserve.frontend.errors import UnavailableError
+from splitserve.frontend.errors import RequestError, UnavailableError
 from splitserve.frontend.intake import Intake, Job
 from splitserve.frontend.metrics import Metrics, RequestMetrics
 from splitserve.frontend.pairing import Site
@@ -160,7 +160,11 @@ class Frontend:
         wants_canary = self.trials.is_canary(home) and self.trials.current.percent > 0 if home else self.trials.draw()
         model, limits = await self.choose_model(queries[0].serving.pin, home, wants_canary=wants_canary)
         self._raise_if_failed()
-        jobs = await self._intake.take(queries, model, limits, limits_totals=limits_totals)
+        try:
+            jobs = await self._intake.take(queries, model, limits, limits_totals=limits_totals)
+        except RequestError:
+            self.trials.on_invalid_request(wants_canary=wants_canary)
+            raise
         if turns:
             await turns.add(jobs)
         return model, jobs, wants_canary

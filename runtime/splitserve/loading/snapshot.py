@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from splitserve.credentials import hide_credentials
 from splitserve.errors import StartupError
 from splitserve.loading.fill_lock import fill_lock
 
@@ -26,6 +27,9 @@ WEIGHT_SUFFIXES = (".safetensors",)
 
 class UnreachableError(StartupError):
     """The server gave no verdict on the model, so a cached copy may stand in."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(hide_credentials(message))
 
 
 class Remote(Protocol):

@@ -42,6 +42,7 @@ class Score(msgspec.Struct, kw_only=True):
     num_requests: Count = 0
     num_errors: Count = 0
     num_resumed: Count = 0  # failures that no client saw
+    num_unanswered: Count = 0  # refused as invalid, or given up before the first token: either side may be at fault
     first_token: Durations = msgspec.field(default_factory=Durations)  # for each prompt token that was not cached
     next_token: Durations = msgspec.field(default_factory=Durations)
 

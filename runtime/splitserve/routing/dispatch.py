@@ -257,7 +257,7 @@ class Dispatcher:
         if output.finish is not None and output.finish.reason != "handed_off":
             answerer.send(CancelHandoff(output.rid, output.attempt))
             if generation.route and (prefiller := generation.route.prefiller) and _has_broken(prefiller, output.finish):
-                self.trials.on_hidden_failure(prefiller)
+                self.trials.on_hidden_failure(prefiller, answerer)
         early_outputs, generation.early_outputs = generation.early_outputs, []
         for early in early_outputs:
             if generation.finish is None and early.attempt == generation.attempt:
@@ -280,13 +280,16 @@ class Dispatcher:
     def _pass_on(self, generation: Generation, refusal: Finish) -> None:
         """Try the engines that are left. When all are full a new request is refused, and any other waits."""
         assert generation.route is not None
-        generation.full_links += (generation.route.answerer,)
+        link, is_first_try = generation.route.answerer, not generation.last_attempt
+        generation.full_links += (link,)
         self._withdraw(generation)
         generation.attempt = generation.new_attempt()
         if generation.output_ids or generation.was_restarted:
             self._place_or_wait(generation, avoid=None)
         elif not self._place(generation, avoid=None):
             self.end(generation, refusal)
+        elif is_first_try:
+            self.trials.on_hidden_failure(link)
 
     def _resume(self, generation: Generation, cause: str, *, blames_answerer: bool = True) -> None:
         if generation.is_aborting:

@@ -48,8 +48,10 @@ class KvProbes:
             return
         link, last = random.choice(links), self._results.get(revision)
         peer = self._peer_of(link)
-        if peer is None and last and last.outcome == "alone":
-            return
+        if last and last.outcome == "alone":
+            if peer is None:
+                return
+            del self._results[revision]  # beside a ready peer, it would mean that the two cannot pair
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 self._results[revision] = await (_probe_pair(link, peer) if peer else _probe_alone(link))

@@ -44,20 +44,30 @@ class Trials:
         return canaries + [link for link in partners if link.info.model.model_fingerprint in models]
 
     def on_first_route(self, generation: Generation) -> None:
+        """The draw decides the side, and not the route alone: else a prefill canary would have no short prompts."""
         assert generation.route is not None
-        generation.is_canary = self.is_canary(generation.route.answerer) or self.is_canary(generation.route.prefiller)
+        links = generation.route.answerer, generation.route.prefiller
+        generation.is_canary = generation.affinity.wants_canary or any(map(self.is_canary, links))
         generation.placed_at = time.monotonic()
         self._score(generation.is_canary).num_requests += 1
 
-    def on_hidden_failure(self, link: EngineLink) -> None:
-        self._score(self.is_canary(link)).num_resumed += 1
+    def on_invalid_request(self, *, wants_canary: bool) -> None:
+        """It may be invalid only for one side's limits or template."""
+        score = self._score(wants_canary)
+        score.num_requests += 1
+        score.num_unanswered += 1
+
+    def on_hidden_failure(self, *links: EngineLink) -> None:
+        self._score(any(map(self.is_canary, links))).num_resumed += 1
 
     def on_end(self, generation: Generation) -> None:
         if generation.finish is None or generation.placed_at is None:
             return
         score, num_tokens = self._score(generation.is_canary), len(generation.output_ids)
-        if generation.finish.reason == "error":
-            score.num_errors += (generation.finish.status_code or 500) >= 500
+        if generation.finish.reason == "error" and (generation.finish.status_code or 500) >= 500:
+            score.num_errors += 1
+        elif generation.finish.reason == "error" or (generation.finish.reason == "abort" and not num_tokens):
+            score.num_unanswered += 1
         elif generation.first_token_at is not None and not generation.last_attempt:
             # A canary starts with an empty cache and sees few of a chat's turns, which is no fault of its revision.
             num_computed = len(generation.request.prompt_ids) - generation.cached_tokens.device
