@@ -1,18 +1,50 @@
-"""Decode attention by FlashInfer, which is an extra, and compiles its kernel with nvcc when it first meets it.
+"""Attention by FlashInfer, which is an extra. It compiles its kernels with nvcc when it first meets them.
 
-That is its XQA kernel, which reads lengths and page tables from the device, and so fits a CUDA graph.
+Decode uses its XQA kernel, which reads lengths and page tables from the device, and so fits a CUDA graph. Prefill is
+planned on the host, so a step with a prompt waits for the one before it.
 """
 
 import dataclasses
 import functools
+from typing import Any
 
 import flashinfer
 import torch
 
-from splitserve_kernels.operands import GroupBatch, Rotary
+from splitserve_kernels.operands import GroupBatch, Rotary, Rotated
 from splitserve_kernels.rope import rotate_and_store
 
 WORKSPACE_BYTES = 128 * 2**20
+
+
+class FlashInferPrefill:
+    def __init__(self, group: GroupBatch) -> None:
+        entries = group.batch.entries
+        token_starts = entries.token_starts.cpu()
+        num_decodes = int((token_starts.diff() == 1).sum())
+        lengths = group.batch.lengths[num_decodes:].cpu()
+        num_pages = (lengths + group.page_size - 1) // group.page_size
+        rows = zip(entries.rows[num_decodes:].tolist(), num_pages.tolist(), strict=True)
+        self._group = group
+        self._first_token = num_decodes
+        self._layout = (
+            token_starts[num_decodes:] - num_decodes,
+            torch.nn.functional.pad(num_pages.cumsum(0), (1, 0)).int(),
+            torch.cat([group.page_table[row, :count] for row, count in rows]),
+            (lengths - 1) % group.page_size + 1,
+        )
+        self._wrapper: Any = None
+
+    def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
+        group, queries = self._group, rotated.queries
+        if self._wrapper is None:
+            _, num_heads, head_dim = queries.shape
+            self._wrapper = _prefill_wrapper(queries.device, group.page_table.data_ptr())
+            sizes = (num_heads, group.num_kv_heads, head_dim, group.page_size)
+            self._wrapper.plan(*self._layout, *sizes, causal=True, q_data_type=queries.dtype)
+        outputs = queries.new_empty(queries.shape)
+        self._wrapper.run(queries[self._first_token :], cache, out=outputs[self._first_token :], enable_pdl=False)
+        return outputs
 
 
 class FlashInferDecode:
@@ -43,6 +75,13 @@ class FlashInferDecode:
             kv_layout="HND",
             enable_pdl=False,
         )
+
+
+@functools.lru_cache(maxsize=2)
+def _prefill_wrapper(device: torch.device, page_table_address: int) -> Any:
+    """One for each cache group, since it holds the plan of the current step."""
+    workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    return flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")
 
 
 @functools.cache

@@ -56,7 +56,7 @@ def torch_suite() -> Kernels:
 
 
 def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:
-    """The backends are `triton` or `torch_native`, and also `cudnn` for prefill and `flashinfer` for decode."""
+    """The backends are `triton`, `flashinfer` or `torch_native`, and for prefill also `cudnn`."""
     from splitserve_kernels import (
         cudnn_attention,
         decode_attention,
@@ -78,9 +78,10 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         "triton": decode_attention.DecodeAttention,
         "torch_native": decode_attention_twin.DecodeAttention,
     }
-    if decode_backend == "flashinfer":
+    if "flashinfer" in (prefill_backend, decode_backend):
         from splitserve_kernels import flashinfer_attention
 
+        prefills["flashinfer"] = flashinfer_attention.FlashInferPrefill
         decodes["flashinfer"] = flashinfer_attention.FlashInferDecode
     planned_lengths = cudnn_attention.PLANNED_LENGTHS if prefill_backend == "cudnn" else ()
     return Kernels(

@@ -82,15 +82,11 @@ def test_backend_and_graph_flags_keep_the_logits(settings, tiny_model):
     assert bool(rig.scheduler.counters.num_graph_steps) == ("cuda_graph_bs" in settings)
 
 
-def test_flashinfer_keeps_the_logits_whatever_lies_in_unused_slots(tmp_path, caplog):
+@pytest.mark.parametrize("flag", ["attention_backend", "prefill_attention_backend", "decode_attention_backend"])
+def test_flashinfer_keeps_the_logits_whatever_lies_in_unused_slots(flag, tmp_path, caplog):
     pytest.importorskip("flashinfer")
     model_path = write_tiny_model(tmp_path, "qwen3", hidden_size=256, head_dim=128)
-    settings = {
-        "attention_backend": "fa3",
-        "chunked_prefill_size": 256,
-        "max_total_tokens": 4096,
-        "max_running_requests": 8,
-    }
+    settings = {flag: "fa3", "chunked_prefill_size": 256, "max_total_tokens": 4096, "max_running_requests": 8}
     rig = LogitRig(model_path, dtype="bfloat16", **settings)
     for cache in rig.runner.forward.pool.caches.values():
         cache.pages.fill_(torch.nan)

@@ -60,11 +60,11 @@ class RunnerOptions:
     attention_backend: AttentionBackend | None = option(
         None,
         "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton. "
-        "`flashinfer`, or `fa3`, is an extra that decodes, and leaves prefill to the default.",
+        "`flashinfer` is an extra, which `fa3` also selects.",
         stand_ins=ATTENTION_BACKENDS,
     )
-    prefill_attention_backend: Literal["triton", "cudnn", "torch_native"] | None = option(
-        None, "The same, for prefill alone.", stand_ins=(*ATTENTION_BACKENDS, "flashinfer", "fa3")
+    prefill_attention_backend: AttentionBackend | None = option(
+        None, "The same, for prefill alone.", stand_ins=ATTENTION_BACKENDS
     )
     decode_attention_backend: Literal["triton", "flashinfer", "fa3", "torch_native"] | None = option(
         None, "The same, for decode alone.", stand_ins=ATTENTION_BACKENDS

@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 MIN_TRITON_CAPABILITY = (8, 0)
 MIN_CUDNN_CAPABILITY = (9, 0)  # before Hopper, cuDNN is not known to be the faster
 MAX_CUDNN_HEAD_DIM = 128
-FLASHINFER_NAMES = ("flashinfer", "fa3")
 MIN_FLASHINFER_CAPABILITY = (9, 0)
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 FLASHINFER_PAGE_SIZES = (16, 32, 64, 128)
@@ -58,9 +57,9 @@ def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dt
     prefill: str | None = options.prefill_attention_backend or options.attention_backend
     decode: str | None = options.decode_attention_backend or options.attention_backend
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    prefill = None if prefill in FLASHINFER_NAMES else prefill
-    if decode in FLASHINFER_NAMES:
-        decode = "flashinfer" if _has_flashinfer(capability, dtype, head_dim, options.page_size) else None
+    if {prefill, decode} & {"flashinfer", "fa3"}:
+        chosen = "flashinfer" if _has_flashinfer(capability, dtype, head_dim, options.page_size) else None
+        prefill, decode = (chosen if backend in ("flashinfer", "fa3") else backend for backend in (prefill, decode))
     if capability < MIN_TRITON_CAPABILITY:
         for backend in {prefill, decode} - {None, "torch_native"}:
             raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
