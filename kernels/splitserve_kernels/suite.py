@@ -1,7 +1,7 @@
 """The set of kernels that one runner uses. Only `triton_suite` imports Triton."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -15,6 +15,8 @@ from splitserve_kernels import (
     rows_twin,
     sampling_twin,
 )
+from splitserve_kernels.cpu import decode_attention as cpu_attention
+from splitserve_kernels.cpu import linear as cpu_linear
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
 
 
@@ -53,6 +55,12 @@ def torch_suite() -> Kernels:
         sample=sampling_twin.sample,
         advance_rows=rows_twin.advance_rows,
     )
+
+
+def cpu_suite(attends_by_torch: bool = False) -> Kernels:
+    """For bfloat16 alone. Raises `BuildError` if the C kernels cannot be compiled here."""
+    plan_decode = decode_attention_twin.DecodeAttention if attends_by_torch else cpu_attention.DecodeAttention
+    return replace(torch_suite(), linear=cpu_linear.Linear(), plan_decode=plan_decode)
 
 
 def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:

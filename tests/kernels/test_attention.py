@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernel_cases import DEVICE, Step, assert_close, in_float32, randn, random_rotary
+from kernel_cases import DEVICE, Step, assert_close, assert_same_cache, in_float32, randn, random_rotary
 from splitserve_kernels import decode_attention_twin, prefill_attention_twin, rope, rope_twin
 from splitserve_kernels.cudnn_attention import CudnnPrefillAttention
 from splitserve_kernels.decode_attention import TILES_BY_ENTRIES, DecodeAttention, DecodeTiles
@@ -52,13 +52,6 @@ class Case:
         rotated = rope.rotate_and_store(self.qkv, self.rotary, self.cache, self.group)
         expected = prefill_attention_twin.PrefillAttention(self.group)(in_float32(rotated), in_float32(self.cache))
         assert_close(plan(rotated, self.cache)[self.prefill_tokens], expected[self.prefill_tokens])
-
-
-def assert_same_cache(actual, expected):
-    actual, expected = actual.flatten(0, 3), expected.flatten(0, 3)
-    assert torch.equal(actual.isnan(), expected.isnan())
-    written = ~expected[:, 0].isnan()
-    assert_close(actual[written], expected[written])
 
 
 @shapes

@@ -1,23 +1,12 @@
 import pytest
 import torch
 
-from kernel_cases import assert_close, in_float32, randn, random_norm
+from kernel_cases import assert_close, in_float32, linear_operands, randn, random_norm
 from splitserve_kernels import activation, activation_twin, linear_twin, norm, norm_twin
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.matvec import MatvecTiles
-
-
-def operands(num_tokens, num_rows, num_inputs, dtype, extras):
-    return {
-        "inputs": 2 * randn(num_tokens, num_inputs, dtype=dtype),
-        "weight": randn(num_rows, num_inputs, dtype=dtype) * num_inputs**-0.5,
-        "bias": randn(num_rows, dtype=dtype) if "bias" in extras else None,
-        "norm": random_norm(num_inputs, dtype) if "norm" in extras else None,
-        "gated": "gated" in extras,
-        "residual": randn(num_tokens, num_rows, dtype=dtype) if "residual" in extras else None,
-    }
 
 
 def twin_result(arguments):
@@ -41,7 +30,7 @@ def test_activation_matches_its_twin(width, dtype):
     ("tiles", "num_tokens"), [(MatvecTiles(4, 128, 4), 1), (MatvecTiles(1, 1024, 4), 1), (None, 5)], ids=str
 )
 def test_linear_of_odd_size_matches_its_twin(tiles, num_tokens, extras, dtype):
-    arguments = operands(num_tokens, 70, 301, dtype, extras)
+    arguments = linear_operands(num_tokens, 70, 301, dtype, extras)
     expected = twin_result(arguments)
     assert_close(linear_with_tiles(tiles, **arguments), expected)
 
@@ -60,7 +49,7 @@ def test_linear_of_odd_size_matches_its_twin(tiles, num_tokens, extras, dtype):
 def test_tiled_product_matches_its_twin(tiles, num_tokens, extras, dtype):
     if dtype == torch.float32:
         pytest.skip("float32 goes to cuBLAS")
-    arguments = operands(num_tokens, 144, 200, dtype, extras)
+    arguments = linear_operands(num_tokens, 144, 200, dtype, extras)
     expected = twin_result(arguments)
     assert_close(linear_with_tiles(tiles, **arguments), expected)
 
@@ -71,7 +60,7 @@ def test_the_twin_matches_itself_where_the_cpu_widens_bfloat16(extras, monkeypat
     monkeypatch.setattr(linear_twin, "WIDENED_BLOCK_WEIGHTS", 5000)
     with monkeypatch.context() as patch:
         patch.setattr("kernel_cases.DEVICE", "cpu")
-        arguments = operands(9, 70, 301, torch.bfloat16, extras)
+        arguments = linear_operands(9, 70, 301, torch.bfloat16, extras)
     expected = twin_result(arguments)
     assert_close(linear_twin.linear(**arguments), expected)
 
@@ -79,7 +68,7 @@ def test_the_twin_matches_itself_where_the_cpu_widens_bfloat16(extras, monkeypat
 def test_the_twin_matches_itself_without_onednn_and_turns_it_back_on(monkeypatch):
     monkeypatch.setattr(linear_twin, "_has_x86_bfloat16", lambda dtype: dtype == torch.bfloat16)
     monkeypatch.setattr("kernel_cases.DEVICE", "cpu")
-    arguments = operands(2, 70, 301, torch.bfloat16, "residual bias")
+    arguments = linear_operands(2, 70, 301, torch.bfloat16, "residual bias")
     expected = twin_result(arguments)
     assert_close(linear_twin.linear(**arguments), expected)
     assert torch.backends.mkldnn.enabled
@@ -91,6 +80,6 @@ def test_every_tuned_choice_matches_the_twin(shape):
     extras = "norm gated" if shape.gated else "norm" if shape.num_rows > shape.num_inputs else "residual"
     for limit in tuned_table()[shape]:
         for num_tokens in {limit, max(1, limit - 3)}:
-            arguments = operands(num_tokens, shape.num_rows, shape.num_inputs, torch.bfloat16, extras)
+            arguments = linear_operands(num_tokens, shape.num_rows, shape.num_inputs, torch.bfloat16, extras)
             expected = twin_result(arguments)
             assert_close(linear(**arguments), expected)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from logit_rig import LogitRig, transformers_logits, worst_error
+from logit_rig import LogitRig, assert_as_exact_as_transformers
 from splitserve.bench.shapes import SHAPES
 from splitserve.protocol.messages import Inspection, Sampling, Shaping
 from splitserve.scheduler.step import PageGrant, RowExtras, RowSetup, StepPlan
@@ -31,16 +31,6 @@ MODELS = {
 
 def random_ids(length):
     return random.choices(range(500), k=length)
-
-
-def assert_as_exact_as_transformers(rig, model_path, prompts, answers):
-    """Against float32, we may be no further off than transformers is in our type, with half as much again for luck."""
-    exact = transformers_logits(model_path, prompts, answers, torch.float32, "cuda")
-    theirs = worst_error(transformers_logits(model_path, prompts, answers, rig.dtype, "cuda"), exact)
-    ours = worst_error([answer.logits for answer in answers], exact)
-    print(f"worst relative error of a position's logits: ours {ours:.2e}, transformers' {theirs:.2e}")
-    assert ours < max(1.5 * theirs, 1e-4)
-    assert all(answer.token_ids == answer.logits.argmax(1).tolist() for answer in answers)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -37,8 +37,26 @@ def assert_close(actual, expected):
     assert errors.max() < TOLERANCE[actual.dtype], errors
 
 
+def assert_same_cache(actual, expected):
+    actual, expected = actual.flatten(0, 3), expected.flatten(0, 3)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    written = ~expected[:, 0].isnan()
+    assert_close(actual[written], expected[written])
+
+
 def random_norm(width, dtype):
     return Norm((1 + 0.3 * randn(width)).to(dtype), 1e-5)
+
+
+def linear_operands(num_tokens, num_rows, num_inputs, dtype, extras):
+    return {
+        "inputs": 2 * randn(num_tokens, num_inputs, dtype=dtype),
+        "weight": randn(num_rows, num_inputs, dtype=dtype) * num_inputs**-0.5,
+        "bias": randn(num_rows, dtype=dtype) if "bias" in extras else None,
+        "norm": random_norm(num_inputs, dtype) if "norm" in extras else None,
+        "gated": "gated" in extras,
+        "residual": randn(num_tokens, num_rows, dtype=dtype) if "residual" in extras else None,
+    }
 
 
 def random_rotary(head_dim, num_positions, dtype, normed):

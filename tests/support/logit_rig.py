@@ -101,3 +101,13 @@ def worst_error(logits, expected):
     """The largest relative error of any position."""
     logits, expected = torch.cat(logits), torch.cat(expected)
     return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def assert_as_exact_as_transformers(rig, model_path, prompts, answers):
+    """Against float32, we may be no further off than transformers is in our type, with half as much again for luck."""
+    exact = transformers_logits(model_path, prompts, answers, torch.float32, rig.device)
+    theirs = worst_error(transformers_logits(model_path, prompts, answers, rig.dtype, rig.device), exact)
+    ours = worst_error([answer.logits for answer in answers], exact)
+    print(f"worst relative error of a position's logits: ours {ours:.2e}, transformers' {theirs:.2e}")
+    assert ours < max(1.5 * theirs, 1e-4)
+    assert all(answer.token_ids == answer.logits.argmax(1).tolist() for answer in answers)

@@ -10,7 +10,8 @@ import torch
 
 from splitserve.errors import StartupError
 from splitserve.options import RunnerOptions
-from splitserve_kernels.suite import Kernels, torch_suite, triton_suite
+from splitserve_kernels.cpu.library import BuildError
+from splitserve_kernels.suite import Kernels, cpu_suite, torch_suite, triton_suite
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,11 @@ def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dt
     if capability < MIN_TRITON_CAPABILITY:
         for backend in {prefill, decode} - {None, "torch_native"}:
             raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            try:
+                return cpu_suite(attends_by_torch=decode == "torch_native")
+            except BuildError as error:
+                logger.warning("Decoding will be slower, because gcc could not build the CPU's kernels: %s", error)
         return torch_suite()
 
     suits_cudnn = dtype.itemsize == 2 and head_dim <= MAX_CUDNN_HEAD_DIM and head_dim % 8 == 0
