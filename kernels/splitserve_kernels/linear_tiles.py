@@ -51,7 +51,7 @@ def choose_tiles(shape: LinearShape, num_tokens: int, element_bytes: int) -> Til
         return _nearest_matvec_tiles(shape)
     # Tensor-core tiles that suit one shape can lose to cuBLAS on a similar one, so they are never borrowed.
     choices = tuned_table().get(shape)
-    if choices is None or element_bytes != 2 or not _is_tuned_device():
+    if choices is None or element_bytes != 2 or not is_tuned_device():
         return None
     return by_count(choices, num_tokens)
 
@@ -66,7 +66,7 @@ def _nearest_matvec_tiles(shape: LinearShape) -> Tiles:
 
 
 @functools.cache
-def _is_tuned_device() -> bool:
+def is_tuned_device() -> bool:
     if triton.knobs.runtime.interpret:
         return False
     return bool(triton.runtime.driver.active.get_current_target().arch == TUNED_ARCHITECTURE)

@@ -32,6 +32,14 @@ class MatmulTiles(NamedTuple):
     num_splits: int = 1  # of the inputs; more than one is for `split_matmul`
 
 
+class Scaling(NamedTuple):
+    """What turns a product of FP8 codes into outputs of `dtype`."""
+
+    token_scales: torch.Tensor
+    row_scales: torch.Tensor
+    dtype: torch.dtype
+
+
 @triton.jit
 def _tile_origin(
     tile: tl.tensor, num_tokens: tl.tensor, num_outputs: tl.tensor, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr
@@ -66,6 +74,8 @@ def _matmul(
     weight_tiles: tl.tensor,
     output_tiles: tl.tensor,
     weight: tl.tensor,
+    token_scales: tl.tensor,
+    row_scales: tl.tensor,
     num_tokens: tl.tensor,
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
@@ -97,24 +107,37 @@ def _matmul(
 
         stored_tile += tl.num_programs(0)
         first_token, first_output = _tile_origin(stored_tile, num_tokens, num_outputs, TOKENS, OUTPUTS)
+        if token_scales is not None:
+            tokens, lanes = tl.minimum(first_token + tl.arange(0, TOKENS), num_tokens - 1), tl.arange(0, ROWS)
+            row_ids = tl.minimum(first_output + lanes % OUTPUTS, num_outputs - 1) + lanes // OUTPUTS * num_outputs
+            result = result * tl.load(token_scales + tokens)[:, None] * tl.load(row_scales + row_ids)[None, :]
         if GATED:
             gate, up = result.reshape(TOKENS, 2, OUTPUTS).permute(0, 2, 1).split()
             finished = silu_gate(gate, up)
         else:
             finished = result
-        if ACCUMULATE:
-            finished += output_tiles.load([first_token, first_output]).to(tl.float32)
-        output_tiles.store([first_token, first_output], finished.to(output_tiles.dtype))
+        if ACCUMULATE and token_scales is not None:  # FP8's tiles leave no shared memory for a load
+            output_tiles.atomic_add([first_token, first_output], finished.to(output_tiles.dtype))
+        else:
+            if ACCUMULATE:
+                finished += output_tiles.load([first_token, first_output]).to(tl.float32)
+            output_tiles.store([first_token, first_output], finished.to(output_tiles.dtype))
 
 
 def matmul(
-    inputs: torch.Tensor, weight: torch.Tensor, gated: bool, residual: torch.Tensor | None, tiles: MatmulTiles
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    gated: bool,
+    residual: torch.Tensor | None,
+    tiles: MatmulTiles,
+    scaling: Scaling | None = None,
 ) -> torch.Tensor:
-    """`linear.linear` without norm or bias, for 16-bit floats in rows whose widths are multiples of 8."""
+    """`linear.linear` without norm or bias, for 16-bit floats or FP8, in rows of whole multiples of 16 bytes."""
     num_tokens, num_inputs = inputs.shape
     rows_per_output = 2 if gated else 1
     num_outputs, block_outputs = weight.shape[0] // rows_per_output, tiles.block_rows // rows_per_output
-    outputs = inputs.new_empty(num_tokens, num_outputs) if residual is None else residual
+    token_scales, row_scales, dtype = scaling or (None, None, inputs.dtype)
+    outputs = inputs.new_empty(num_tokens, num_outputs, dtype=dtype) if residual is None else residual
     num_tiles = triton.cdiv(num_tokens, tiles.block_tokens) * triton.cdiv(num_outputs, block_outputs)
     _matmul[(min(num_tiles, num_multiprocessors()) if tiles.persistent else num_tiles,)](
         TensorDescriptor.from_tensor(inputs, [tiles.block_tokens, tiles.block_inputs]),
@@ -126,6 +149,8 @@ def matmul(
         ),
         TensorDescriptor.from_tensor(outputs, [tiles.block_tokens, block_outputs]),
         weight,
+        token_scales,
+        row_scales,
         num_tokens,
         num_outputs,
         num_inputs,

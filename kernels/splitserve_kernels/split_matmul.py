@@ -120,7 +120,13 @@ def split_matmul(
         num_stages=tiles.num_stages,
         **chained(),
     )
+    return sum_splits(partials, outputs, accumulate=residual is not None)
+
+
+def sum_splits(partials: torch.Tensor, outputs: torch.Tensor, *, accumulate: bool) -> torch.Tensor:
+    """From [token, split, channel] to [token, channel]."""
+    num_tokens, num_splits, num_rows = partials.shape
     _sum_splits[(num_tokens, triton.cdiv(num_rows, SUM_BLOCK))](
-        partials, outputs, num_rows, num_splits, residual is not None, SUM_BLOCK, num_warps=2, **chained()
+        partials, outputs, num_rows, num_splits, accumulate, SUM_BLOCK, num_warps=2, **chained()
     )
     return outputs

@@ -11,6 +11,7 @@ from splitserve_kernels import (
     linear_twin,
     mask_twin,
     prefill_attention_twin,
+    quantized_linear_twin,
     rope_twin,
     rows_twin,
     sampling_twin,
@@ -18,6 +19,7 @@ from splitserve_kernels import (
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
+from splitserve_kernels.quantized import Quantized
 
 
 class PlannedPrefill(Protocol):
@@ -32,6 +34,7 @@ class PlannedDecode(Protocol):
 class Kernels:
     prepare_batch: Callable[[Entries, Rows], Batch]
     linear: Callable[[Tensor, Tensor, Tensor | None, Norm | None, bool, Tensor | None], Tensor]
+    quantized_linear: Callable[[Tensor, Quantized, Tensor | None, Norm | None, bool, Tensor | None], Tensor]
     rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
@@ -48,6 +51,7 @@ def torch_suite() -> Kernels:
     return Kernels(
         prepare_batch=rows_twin.prepare_batch,
         linear=linear_twin.linear,
+        quantized_linear=quantized_linear_twin.quantized_linear,
         rotate_and_store=rope_twin.rotate_and_store,
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
@@ -71,11 +75,13 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         linear,
         mask,
         prefill_attention,
+        quantized_linear,
         rope,
         rows,
         sampling,
     )
     from splitserve_kernels.linear_tiles import token_count_limits
+    from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
 
     prefills: dict[str, Callable[[GroupBatch], PlannedPrefill]] = {
         "triton": prefill_attention.PrefillAttention,
@@ -95,6 +101,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
     return Kernels(
         prepare_batch=rows.prepare_batch,
         linear=linear.linear,
+        quantized_linear=quantized_linear.quantized_linear,
         rotate_and_store=rope.rotate_and_store,
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],
@@ -103,5 +110,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         advance_rows=rows.advance_rows,
         graphs_decode=decode_backend != "torch_native",
         graphs_prefill=prefill_backend in ("triton", "cudnn") and decode_backend == "triton",
-        warm_up_sizes=sorted({*token_count_limits(), *decode_attention.TILES_BY_ENTRIES, *planned_lengths}),
+        warm_up_sizes=sorted(
+            {*token_count_limits(), *TOKEN_COUNT_LIMITS, *decode_attention.TILES_BY_ENTRIES, *planned_lengths}
+        ),
     )

@@ -3,6 +3,7 @@
 A stand-in driver names the target, and each launch becomes a compilation. Prints a line per compiled kernel.
 """
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -11,10 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kernel_cases import Step, random_norm, random_rotary
+from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
 from splitserve_kernels.decode_attention import TILES_BY_ENTRIES, DecodeAttention
+from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
+from splitserve_kernels.quantized_linear import quantized_linear
+from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
 from splitserve_kernels.suite import triton_suite
 
 compiled = {}
@@ -56,6 +61,15 @@ def launch_linear(tiles, num_rows, num_inputs, gated, num_tokens=1, dtype=torch.
         linear_with_tiles(tiles, inputs, weight, residual=inputs.new_empty(num_tokens, num_rows))
 
 
+def launch_quantized(kind, num_rows, gated, dtype=torch.bfloat16):
+    weight = dataclasses.replace(random_quantized(kind, num_rows, 256, dtype, "cpu")[0], rounds_inputs=True)
+    for num_tokens in TOKEN_COUNT_LIMITS[:-1] if kind == "fp8 by row" else (1, 128):
+        inputs = torch.empty(num_tokens, 256, dtype=dtype)
+        residual = None if gated else inputs.new_empty(num_tokens, num_rows)
+        quantized_linear(inputs, weight, None, random_norm(256, dtype) if gated else None, gated, residual)
+    dequantize(weight, dtype)
+
+
 def launch_everything():
     kernels, step = triton_suite(), Step([(5, 1)], samplings=[Sampling()])
     batch = kernels.prepare_batch(step.entries, step.rows)
@@ -69,6 +83,9 @@ def launch_everything():
         linear(
             torch.empty(num_tokens, 301), torch.empty(70, 301), torch.empty(70), random_norm(301, torch.float32), True
         )
+    launch_quantized("fp8 by row", 6144, gated=False)
+    launch_quantized("int4 by 128", 256, gated=True)
+    launch_quantized("int8 by 16", 256, gated=False, dtype=torch.float32)
     for shape, choices in tuned_table().items():
         for num_tokens, tiles in choices.items():
             if tiles is not None:  # torch's own product is no kernel, and would really run
