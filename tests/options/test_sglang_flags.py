@@ -44,7 +44,9 @@ def test_tuning_changes_no_option_and_is_warned_about():
     [
         ("--tp 2", "--tp-size: not supported .* or set it to 1"),
         ("--tensor-parallel-size 10", "--tensor-parallel-size: not supported"),
-        ("--quant fp8", "--quantization: not supported"),
+        ("--quant bitsandbytes", "--quantization: 'bitsandbytes' is not valid"),
+        ("--torchao-config int8dq", "--torchao-config: 'int8dq' is not supported; these are: int8wo"),
+        ("--torchao-config int8wo --quantization fp8", "exclude each other"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: not supported"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single: not supported"),
         ("--lora-paths a=b c", r"--lora-paths: not supported \(adapters\)"),

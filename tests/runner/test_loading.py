@@ -141,7 +141,6 @@ DAMAGE = {
     "has no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "cannot read .*model.safetensors": lambda folder: os.truncate(folder / "model.safetensors", 100_000),
     "MambaForCausalLM is not supported; these are: Llama": in_config(architectures=["MambaForCausalLM"]),
-    "quantized": in_config(quantization_config={"quant_method": "awq"}),
     "'gelu' is not supported": in_config(hidden_act="gelu"),
     "config.json of .* is not valid": in_config(hidden_size="wide"),
     "do not divide": in_config(num_key_value_heads=3),

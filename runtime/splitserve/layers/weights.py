@@ -1,6 +1,6 @@
 """Layers that are little more than their weights. All start uninitialised, for `loading` to fill."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from splitserve.layers.context import StepContext
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
+from splitserve_kernels.suite import Kernels
 
 
 def _uninitialised(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -35,13 +36,17 @@ class RMSNorm(nn.Module):
         return rms_norm(inputs, self.operand)
 
 
-class Linear(nn.Module):
-    """A projection, which also takes on the norm before it and the gate or residual after it, so that they can fuse."""
+class Projection(nn.Module):
+    """A linear layer, which also takes on the norm before it and the gate or residual after it, so that they can fuse.
 
-    def __init__(self, num_inputs: int, num_outputs: int, bias: bool, dtype: torch.dtype) -> None:
+    Models are built with `Linear`, and `replace_projections` puts other kinds in its place.
+    """
+
+    def __init__(self, num_inputs: int, num_outputs: int, bias: Tensor | None, parts: Mapping[str, int]) -> None:
+        """`parts` has the names in checkpoints, and the widths, of the projections that are stacked here, if any."""
         super().__init__()
-        self.weight = _uninitialised(num_outputs, num_inputs, dtype=dtype)
-        self.bias = _uninitialised(num_outputs, dtype=dtype) if bias else None
+        self.num_inputs, self.num_outputs, self.parts = num_inputs, num_outputs, parts
+        self.bias = bias
 
     def forward(
         self,
@@ -52,13 +57,58 @@ class Linear(nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         """With `gated`, returns silu(first half) x second half. With `residual`, adds to that in place."""
-        operand = None if norm is None else norm.operand
-        return context.kernels.linear(inputs, self.weight, self.bias, operand, gated, residual)
+        return self.project(inputs, context.kernels, None if norm is None else norm.operand, gated, residual)
+
+    def project(
+        self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def stored_shapes(self, path: str) -> dict[str, tuple[int, int]]:
+        """The matrices that a checkpoint has for the layer at `path`, by their layers' names there."""
+        parent = path.rpartition(".")[0]
+        widths = {f"{parent}.{part}": width for part, width in self.parts.items()} or {path: self.num_outputs}
+        return {name: (width, self.num_inputs) for name, width in widths.items()}
+
+
+class Linear(Projection):
+    def __init__(self, num_inputs: int, num_outputs: int, bias: bool, dtype: torch.dtype) -> None:
+        super().__init__(num_inputs, num_outputs, _uninitialised(num_outputs, dtype=dtype) if bias else None, {})
+        self.weight = _uninitialised(num_outputs, num_inputs, dtype=dtype)
+
+    def project(
+        self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        return kernels.linear(inputs, self.weight, self.bias, norm, gated, residual)
 
 
 class StackedLinear(Linear):
-    """Several projections of one input as one product. `parts` has their names in checkpoints, and their widths."""
+    """Several projections of one input as one product."""
 
     def __init__(self, num_inputs: int, parts: Mapping[str, int], bias: bool, dtype: torch.dtype) -> None:
         super().__init__(num_inputs, sum(parts.values()), bias, dtype)
         self.parts = parts
+
+
+def projections(model: nn.Module) -> dict[str, Projection]:
+    return {path: layer for path, layer in model.named_modules() if isinstance(layer, Projection)}
+
+
+def num_projection_weights(model: nn.Module) -> int:
+    return sum(layer.num_inputs * layer.num_outputs for layer in projections(model).values())
+
+
+def replace_projections(
+    model: nn.Module, replace: Callable[[Projection, dict[str, tuple[int, int]]], Projection]
+) -> None:
+    """`replace` gets each layer with its `stored_shapes`, and returns it or another."""
+    for path, layer in projections(model).items():
+        model.set_submodule(path, replace(layer, layer.stored_shapes(path)))
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Gives memory to the parameters that have none. Each stays the same object, since layers share some."""
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            with device:
+                torch.utils.swap_tensors(parameter, _uninitialised(*parameter.shape, dtype=parameter.dtype))

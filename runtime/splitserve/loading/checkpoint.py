@@ -2,19 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from splitserve.layers.quantized import held_bytes
+from splitserve.layers.weights import allocate, num_projection_weights
 from splitserve.loading.config import ModelConfig, read_config
 from splitserve.loading.fingerprint import fingerprint, small_file_digest, weight_file_digests
+from splitserve.loading.quantization import Recipe
+from splitserve.loading.quantized_weights import load_quantized, quantize_while_loading
+from splitserve.loading.rounding import bits_per_weight
 from splitserve.loading.source import ModelSource
 from splitserve.loading.weights import fill_dummy, load_safetensors
 from splitserve.models.decoder import Decoder
-from splitserve.models.families import build_model, decoder_shape
+from splitserve.models.families import decoder_shape, outline_model
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -42,22 +47,25 @@ class Checkpoint:
         return cls(config, tokenizer_files, None if options.load_format == "dummy" else source.weight_files())
 
     def weight_bytes(self) -> int:
+        """What the model will take, or about that if it is quantized."""
         with torch.device("meta"):
             model = Decoder(decoder_shape(self.config.transformers), torch.empty(0), self.config.dtype)
-        return sum(parameter.nbytes for parameter in model.parameters())
+        quantization, num_bytes = self.config.quantization, held_bytes(model)
+        if isinstance(quantization, Recipe):
+            saved_bytes = self.config.dtype.itemsize - bits_per_weight(quantization) / 8
+            return num_bytes - int(num_projection_weights(model.layers) * saved_bytes)
+        if quantization is not None:
+            return min(num_bytes, sum(path.stat().st_size for path in self.weight_files or ()))
+        return num_bytes
 
     def load(self, device: torch.device) -> tuple[Decoder, str]:
-        """The model, and the fingerprint of its weights, their type and its tokenizer."""
+        """The model, and the fingerprint of its weights, their type and quantization, and its tokenizer."""
         start = time.monotonic()
-        model = build_model(self.config.transformers, self.config.context_length, self.config.dtype, device)
-        if self.weight_files is None:
-            fill_dummy(model)
-            weight_digests = ["dummy"]
-        else:
-            with ThreadPoolExecutor(1) as thread:
-                hashing = thread.submit(weight_file_digests, self.weight_files)
-                load_safetensors(model, self.weight_files)
-                weight_digests = hashing.result()
+        model = outline_model(self.config.transformers, self.config.context_length, self.config.dtype, device)
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(weight_file_digests, self.weight_files or [])
+            self._fill(model, device)
+            weight_digests = hashing.result() or ["dummy"]
         logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
         return model, self.identity()(weight_digests)
 
@@ -65,4 +73,19 @@ class Checkpoint:
         """Reads all but the weights now. The result makes the model's fingerprint from its weight files' digests."""
         tokenizer_digests = [f"{name}={small_file_digest(path)}" for name, path in sorted(self.tokenizer_files.items())]
         settings = [str(self.config.dtype), self.config.overrides]
+        if isinstance(self.config.quantization, Recipe):  # a checkpoint's own is in its files
+            settings.append(self.config.quantization.name)
         return lambda weight_digests: fingerprint([*settings, *weight_digests, *tokenizer_digests])
+
+    def _fill(self, model: Decoder, device: torch.device) -> None:
+        files, quantization, dtype = self.weight_files, self.config.quantization, self.config.dtype
+        dealt_with: Collection[str] = ()
+        if isinstance(quantization, Recipe):
+            dealt_with = quantize_while_loading(model, files, quantization, dtype, device)
+        elif quantization is not None:
+            dealt_with = load_quantized(model, files or (), quantization, dtype, device)
+        allocate(model, device)
+        if files is None:
+            fill_dummy(model)
+        else:
+            load_safetensors(model, files, dealt_with)

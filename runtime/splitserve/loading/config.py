@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from splitserve.errors import StartupError
+from splitserve.loading.quantization import Quantization, settle_quantization
 from splitserve.loading.source import ModelSource
 from splitserve.models.families import decoder_shape, supported_architecture
 from splitserve.options import ModelOptions
@@ -33,6 +34,7 @@ class ModelConfig:
     context_length: int
     eos_token_ids: list[int]
     overrides: str = "{}"  # of config.json, in a canonical form; they are part of the model's identity
+    quantization: Quantization = None
 
 
 def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
@@ -40,6 +42,7 @@ def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
     own_settings, overrides = source.read_json("config.json"), json.loads(options.json_model_override_args)
     settings = _overridden(own_settings, overrides)
     supported_architecture(settings.get("architectures"))
+    quantization = settle_quantization(settings.pop("quantization_config", None), options)
     try:
         config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers' validators share no base class
@@ -50,7 +53,8 @@ def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
             logger.warning("--json-model-override-args: the model has no setting %r", name)
     decoder_shape(config)
     dtype, context_length = _dtype(config, options), _context_length(config, options)
-    return ModelConfig(config, dtype, context_length, _eos_token_ids(config, source), options.json_model_override_args)
+    eos_token_ids = _eos_token_ids(config, source)
+    return ModelConfig(config, dtype, context_length, eos_token_ids, options.json_model_override_args, quantization)
 
 
 def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

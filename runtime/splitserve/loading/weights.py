@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import xxhash
 from torch import nn
 
 from splitserve.errors import StartupError
-from splitserve.layers.weights import StackedLinear
+from splitserve.layers.weights import Projection
 
 MAX_LOADING_THREADS = 8
 PIECE_BYTES = 8 << 20
@@ -39,7 +39,7 @@ def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
     for name, parameter in model.named_parameters():
         path, _, kind = name.rpartition(".")
         module = model.get_submodule(path)
-        if isinstance(module, StackedLinear):
+        if isinstance(module, Projection) and module.parts:
             parent = path.rpartition(".")[0]
             pieces = parameter.split(list(module.parts.values()))
             views |= {f"{parent}.{part}.{kind}": piece for part, piece in zip(module.parts, pieces, strict=True)}
@@ -48,11 +48,11 @@ def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
     return views
 
 
-def load_safetensors(model: nn.Module, files: Sequence[Path]) -> None:
+def load_safetensors(model: nn.Module, files: Sequence[Path], dealt_with: Collection[str] = ()) -> None:
     """Several threads read pieces of tensors, each through a small buffer of its own, to their places on the device."""
     views = checkpoint_views(model)
     with open_safetensors(files) as stored:
-        check_match(views, stored)
+        check_match(views, {name: tensor for name, tensor in stored.items() if name not in dealt_with})
         dtypes = {name: tensor.dtype for name, tensor in stored.items()}
     pieces = [
         Piece(path, start + index * PIECE_BYTES, dtypes[name], place)
@@ -118,18 +118,24 @@ def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
             raise StartupError(f"the checkpoint lacks the tensor {name}")
         if stored[name].shape != view.shape:
             raise StartupError(f"{name} is {list(stored[name].shape)}, but config.json implies {list(view.shape)}")
+        if not stored[name].is_floating_point() or stored[name].itemsize < 2:
+            raise StartupError(f"{name} holds {stored[name].dtype}, and not floats of 16 bits or more")
     for name in stored:
         if name not in views and not name.endswith(DERIVED_SUFFIXES):
             raise StartupError(f"the checkpoint has a tensor, {name}, for which config.json leaves no place")
 
 
 def fill_dummy(model: nn.Module) -> None:
-    """Values depend on a tensor's name alone, not on the device, and are scaled so that activations stay near 1."""
     for name, view in checkpoint_views(model).items():
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
-        noise = torch.rand(min(view.numel(), DUMMY_PERIOD), generator=generator) * 2 - 1
-        period = 1 + 0.1 * noise if name.endswith("norm.weight") else noise * (3 / view.shape[-1]) ** 0.5
-        period, flat = period.to(view.device, view.dtype), view.view(-1)
-        num_whole = len(flat) // len(period) * len(period)
-        flat[:num_whole].view(-1, len(period)).copy_(period)
-        flat[num_whole:].copy_(period[: len(flat) - num_whole])
+        fill_dummy_tensor(name, view)
+
+
+def fill_dummy_tensor(name: str, view: torch.Tensor) -> None:
+    """Values depend on a tensor's name alone, not on the device, and are scaled so that activations stay near 1."""
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
+    noise = torch.rand(min(view.numel(), DUMMY_PERIOD), generator=generator) * 2 - 1
+    period = 1 + 0.1 * noise if name.endswith("norm.weight") else noise * (3 / view.shape[-1]) ** 0.5
+    period, flat = period.to(view.device, view.dtype), view.view(-1)
+    num_whole = len(flat) // len(period) * len(period)
+    flat[:num_whole].view(-1, len(period)).copy_(period)
+    flat[num_whole:].copy_(period[: len(flat) - num_whole])

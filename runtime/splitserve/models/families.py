@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.rotary import rotary_table
+from splitserve.layers.weights import allocate
 from splitserve.models.decoder import Decoder, DecoderShape
 
 
@@ -40,8 +41,6 @@ def supported_architecture(architectures: list[str] | None) -> str:
 
 def decoder_shape(config: PreTrainedConfig) -> DecoderShape:
     family = FAMILIES[supported_architecture(config.architectures)]
-    if getattr(config, "quantization_config", None):
-        raise StartupError("quantized checkpoints are not supported; use the model's unquantized weights")
     if config.hidden_act != "silu":
         raise StartupError(f"the activation {config.hidden_act!r} is not supported; 'silu' is")
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
@@ -66,6 +65,15 @@ def decoder_shape(config: PreTrainedConfig) -> DecoderShape:
 
 def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
     """The model with uninitialised weights."""
+    model = outline_model(config, context_length, dtype, device)
+    allocate(model, device)
+    return model
+
+
+def outline_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
+    """The model without memory for its weights, so that layers can be replaced before they take any."""
     shape = decoder_shape(config)
     with device:
-        return Decoder(shape, rotary_table(config, shape.head_dim, context_length), dtype)
+        cos_sin = rotary_table(config, shape.head_dim, context_length)
+    with torch.device("meta"):
+        return Decoder(shape, cos_sin, dtype)

@@ -18,6 +18,13 @@ Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 AttentionBackend = Literal["triton", "cudnn", "flashinfer", "fa3", "torch_native"]
 SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random"]
+QuantizationMethod = Literal[
+    "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "gguf", "unquant"
+]
+TORCHAO_CONFIGS = (
+    *("int8wo", "int4wo-32", "int4wo-64", "int4wo-128", "int4wo-256"),
+    *("fp8wo", "fp8dq-per_row", "fp8dq-per_tensor"),
+)
 Role = Literal["unified", "prefill", "decode"]
 TransferBackend = Literal["auto", "cuda_ipc", "nixl", "mooncake", "tcp"]
 RoutingPolicy = Literal["cache-aware", "least-load", "round-robin"]
@@ -39,6 +46,10 @@ class ModelOptions:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of weights, activations and KV. `auto` takes the checkpoint's."
     )
+    quantization: QuantizationMethod | None = option(
+        None, "`fp8` quantizes while loading. The others only confirm the format of a quantized checkpoint."
+    )
+    torchao_config: str = option("", f"Quantize while loading, as one of: {', '.join(TORCHAO_CONFIGS)}.")
     context_length: Count | None = option(None, "The most tokens in a prompt plus its answer. Default: the model's.")
     allow_longer_context: bool = option(
         False, "Accept a --context-length above the model's own, beyond which its answers degrade."
@@ -46,6 +57,14 @@ class ModelOptions:
     json_model_override_args: str = option("{}", "Settings that replace those of config.json.", is_json=True)
     weight_version: str = option("default", "The label of these weights in replies, until an update sets another.")
     disable_weight_updates: bool = option(False, "Refuse to change the weights or their label while running.")
+
+    def __post_init__(self) -> None:
+        if self.torchao_config not in ("", *TORCHAO_CONFIGS):
+            raise OptionError(
+                f"--torchao-config: {self.torchao_config!r} is not supported; these are: {', '.join(TORCHAO_CONFIGS)}"
+            )
+        if self.torchao_config and self.quantization not in (None, "unquant"):
+            raise OptionError("--torchao-config and --quantization exclude each other")
 
 
 @dataclass(frozen=True)

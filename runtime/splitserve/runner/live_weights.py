@@ -12,9 +12,12 @@ import xxhash
 from msgspec.structs import replace
 
 from splitserve.errors import StartupError
+from splitserve.layers.quantized import Matrix, first_rows, quantized_views, tensors_of
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.config import read_config
 from splitserve.loading.fingerprint import fingerprint, weight_file_digests
+from splitserve.loading.quantization import Recipe, StoredFormat
+from splitserve.loading.rounding import quantize
 from splitserve.loading.source import ModelSource
 from splitserve.loading.weights import MAX_LOADING_THREADS, check_match, checkpoint_views, open_safetensors
 from splitserve.models.decoder import Decoder
@@ -22,6 +25,7 @@ from splitserve.models.families import decoder_shape
 from splitserve.options import ModelOptions
 from splitserve.protocol.messages import ModelInfo
 from splitserve.runner.memory import GIB, device_memory
+from splitserve_kernels.quantized import Quantized
 
 MAX_HEADER_BYTES = 2**20
 MAX_READ_VALUES = 2**22
@@ -29,7 +33,9 @@ MAX_READ_VALUES = 2**22
 
 class LiveWeights:
     def __init__(self, model: Decoder, checkpoint: Checkpoint, options: ModelOptions, kv_layout: Sequence[str]) -> None:
-        self._views = checkpoint_views(model)
+        self._quantization = checkpoint.config.quantization
+        self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
+        self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
         self._aliases = {"lm_head.weight": "embed_tokens.weight"} if model.shape.tied_head else {}
         self._checkpoint = checkpoint
         self._identity = checkpoint.identity()  # now, since a trainer may write over these files
@@ -42,6 +48,7 @@ class LiveWeights:
         return MAX_HEADER_BYTES + sum(self._views[name].numel() for name in names) * torch.float32.itemsize
 
     def stage_from_disk(self, model_path: str) -> Callable[[ModelInfo], ModelInfo]:
+        self._check_updatable()
         source = ModelSource.open(model_path, None, self._options.download_dir)
         self._check_config(source)
         files = source.weight_files()
@@ -54,6 +61,7 @@ class LiveWeights:
         return lambda info: self._install(tensors, replace(info, model_path=model_path), self._identity(digests))
 
     def stage_upload(self, file: Path) -> Callable[[ModelInfo], ModelInfo]:
+        self._check_updatable()
         with open_safetensors([file], called="the upload as a safetensors file") as given:
             # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
             named = {self._own_name(name): given[name] for name in sorted(given) if not name.endswith("inv_freq")}
@@ -61,14 +69,22 @@ class LiveWeights:
                 raise StartupError("there is no tensor to update")
             check_match({name: self._views[name] for name in named}, named)
             tensors = self._checked_copies(named)
-        digests = [f"{name}={_digest(tensors[name])}" for name in sorted(tensors)]
+        digests = [f"{name}={_digest(each)}" for name in sorted(tensors) for each in tensors_of(tensors[name])]
         return lambda info: self._install(tensors, info, fingerprint([info.model_fingerprint, *digests]))
 
     def read(self, name: str, num_rows: int) -> list[Any]:
-        rows = self._views[self._own_name(name)][:num_rows]
+        own_name = self._own_name(name)
+        rows = self._views[own_name][:num_rows]
         if rows.numel() > MAX_READ_VALUES:
             raise StartupError(f"truncate_size: that is {rows.numel()} values, and the limit is {MAX_READ_VALUES}")
-        return rows.cpu().float().tolist()
+        return first_rows(self._places[own_name], num_rows).tolist()
+
+    def _check_updatable(self) -> None:
+        if isinstance(self._quantization, StoredFormat):
+            raise StartupError(
+                f"the weights come from a checkpoint in the {self._quantization.method} format, and cannot change "
+                "while running; serve the unquantized one with --quantization fp8 or --torchao-config, or restart"
+            )
 
     def _own_name(self, name: str) -> str:
         own_name = self._aliases.get(name, name.removeprefix("model."))
@@ -78,36 +94,47 @@ class LiveWeights:
 
     def _check_config(self, source: ModelSource) -> None:
         options = dataclasses.replace(self._options, context_length=None)
-        configs = self._checkpoint.config.transformers, read_config(source, options).transformers
+        config = read_config(source, options)
+        if isinstance(config.quantization, StoredFormat):
+            raise StartupError(f"{source.name} is quantized, and an update must come as unquantized weights")
+        configs = self._checkpoint.config.transformers, config.transformers
         old, new = (dataclasses.asdict(decoder_shape(each)) | {"RoPE": each.rope_parameters} for each in configs)
         for name in old:
             if new[name] != old[name]:
                 raise StartupError(f"{source.name} is another model: its {name} is {new[name]}, not {old[name]}")
 
-    def _checked_copies(self, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        num_bytes = sum(self._views[name].nbytes for name in stored)
+    def _checked_copies(self, stored: Mapping[str, torch.Tensor]) -> dict[str, Matrix]:
+        """They are quantized here too, since the device may have no memory to spare for that."""
+        num_bytes = sum(self._places[name].nbytes for name in stored)
         if num_bytes > (free_bytes := device_memory(torch.device("cpu")).free_bytes):
             raise StartupError(
                 f"checking the new weights takes {num_bytes / GIB:.2f} GiB of host memory, "
                 f"and only {free_bytes / GIB:.2f} GiB are free"
             )
 
-        def checked_copy(name: str) -> torch.Tensor:
-            if not stored[name].is_floating_point():
-                raise StartupError(f"{name} holds {stored[name].dtype}, and not floats")
+        def checked_copy(name: str) -> Matrix:
             tensor = stored[name].to(self._views[name].dtype, copy=True)
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
+            if isinstance(self._places[name], Quantized) and isinstance(self._quantization, Recipe):
+                return quantize(tensor, self._quantization)
             return tensor
 
         with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
             return dict(zip(stored, threads.map(checked_copy, stored), strict=True))
 
-    def _install(self, tensors: Mapping[str, torch.Tensor], info: ModelInfo, model_fingerprint: str) -> ModelInfo:
-        for name, tensor in tensors.items():
-            self._views[name].copy_(tensor)
+    def _install(self, tensors: Mapping[str, Matrix], info: ModelInfo, model_fingerprint: str) -> ModelInfo:
+        for name, matrix in tensors.items():
+            for place, tensor in zip(tensors_of(self._places[name]), tensors_of(matrix), strict=True):
+                place.copy_(tensor)
         kv_fingerprint = fingerprint([model_fingerprint, *self._kv_layout])
         return replace(info, model_fingerprint=model_fingerprint, kv_fingerprint=kv_fingerprint)
+
+
+def _as_unquantized(place: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(place, Quantized):
+        return torch.empty(len(place), place.num_inputs, dtype=dtype, device="meta")
+    return place
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 
 from splitserve.errors import StartupError
+from splitserve.layers.quantized import held_bytes
+from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.decoder import Decoder
@@ -83,7 +85,7 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
     )
     weights = LiveWeights(decoder, checkpoint, model, list(map(str, layout)))
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
-    memory = MemoryUsage(weight_bytes=weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
+    memory = MemoryUsage(weight_bytes=held_bytes(decoder), kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
     profiler = TorchProfiler(device)
     return StartedRunner(runner, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory)
 
@@ -133,7 +135,7 @@ class RunnerBuilder:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
         memory = device_memory(self._device)
-        weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        weight_bytes = held_bytes(self._model)
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
         )
@@ -168,6 +170,6 @@ class RunnerBuilder:
         batch_sizes = sorted(
             {min(size, largest) for size in options.cuda_graph_bs or graphs.decode_batch_sizes(largest)}
         )
-        num_layer_weights = sum(parameter.numel() for parameter in self._model.layers[0].parameters())
+        num_layer_weights = num_projection_weights(self._model.layers[0])
         max_mixed_tokens = min(limits.max_step_tokens, int(graphs.LAUNCH_BOUND_WORK / num_layer_weights))
         return graphs.graph_sizes(batch_sizes, max_mixed_tokens if self._kernels.graphs_prefill else 0)

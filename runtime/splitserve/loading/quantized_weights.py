@@ -1,0 +1,80 @@
+"""Puts quantized layers into a model's outline, one at a time, so that the unquantized whole is never held."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from splitserve.errors import StartupError
+from splitserve.layers.quantized import Matrix, QuantizedLinear
+from splitserve.layers.weights import Projection, replace_projections
+from splitserve.loading.quantization import Recipe, StoredFormat
+from splitserve.loading.rounding import quantize
+from splitserve.loading.stored_matrices import StoredMatrix, is_quantized
+from splitserve.loading.weights import check_match, fill_dummy_tensor, open_safetensors
+from splitserve.models.decoder import Decoder
+
+# Inputs get their scales as they come, and the KV is not quantized.
+UNUSED_SUFFIXES = (
+    *(".input_scale", ".input_zero_point", ".input_scale_ub", ".activation_scale", ".output_scale", ".weight_shape"),
+    *(".k_scale", ".v_scale", ".q_scale", ".kv_scale"),
+)
+
+
+def quantize_while_loading(
+    model: Decoder, files: Sequence[Path] | None, recipe: Recipe, dtype: torch.dtype, device: torch.device
+) -> Collection[str]:
+    """Returns the names of the tensors that it has dealt with. Without `files`, the weights are dummy ones."""
+    with open_safetensors(files or ()) as stored:
+        names = set(stored)
+
+        def rounded(name: str, shape: tuple[int, int]) -> Matrix:
+            if files is None:
+                weight = torch.empty(shape, dtype=dtype, device=device)
+                fill_dummy_tensor(f"{name}.weight", weight)
+            else:
+                weight = _take_plain(stored, name, shape, dtype, device)
+            if not torch.stack(weight.aminmax()).isfinite().all():
+                raise StartupError(f"{name}.weight has values that are not finite in {dtype}")
+            return quantize(weight, recipe)
+
+        def replace(layer: Projection, shapes: dict[str, tuple[int, int]]) -> Projection:
+            if layer is model.lm_head:  # rounding costs the most there
+                return layer
+            return QuantizedLinear(layer, [rounded(*part) for part in shapes.items()])
+
+        replace_projections(model, replace)
+        return names - stored.keys()
+
+
+def load_quantized(
+    model: Decoder, files: Sequence[Path], stored_format: StoredFormat, dtype: torch.dtype, device: torch.device
+) -> Collection[str]:
+    """Returns the same. Which layers are quantized is told by their tensors."""
+    with open_safetensors(files) as stored:
+        names = set(stored)
+
+        def read(name: str, shape: tuple[int, int]) -> Matrix:
+            if is_quantized(stored, name):
+                return StoredMatrix(stored, name, *shape, stored_format, dtype, device).read()
+            return _take_plain(stored, name, shape, dtype, device)
+
+        def replace(layer: Projection, shapes: dict[str, tuple[int, int]]) -> Projection:
+            if not any(is_quantized(stored, name) for name in shapes):
+                return layer
+            for bias in (f"{name}.bias" for name in shapes):
+                if layer.bias is None and bias in stored and not stored[bias].any():
+                    del stored[bias]  # AutoGPTQ writes one for every layer
+            return QuantizedLinear(layer, [read(*part) for part in shapes.items()])
+
+        replace_projections(model, replace)
+        return names - {name for name in stored if not name.endswith(UNUSED_SUFFIXES)}
+
+
+def _take_plain(
+    stored: dict[str, Tensor], layer: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    name = f"{layer}.weight"
+    check_match({name: torch.empty(shape, device="meta")}, {name: stored[name]} if name in stored else {})
+    return stored.pop(name).to(device, copy=True).to(dtype)
