@@ -74,7 +74,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH, with no .. in
                         it
-                      rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
+                      rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+(/[-A-Za-z0-9_./]+[.]gguf)?)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
                         && !(self + '/').contains('/../')
                   revision:
                     maxLength: 1024

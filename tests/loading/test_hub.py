@@ -38,6 +38,11 @@ def test_a_branch_resolves_to_where_it_is_now_with_no_heavy_import(hub):
     assert [resolve(hub, revision)[0] for revision in ("main", "release/v1", first)] == [hub.commit, first, first]
 
 
+def test_a_gguf_file_resolves_to_the_commit_of_its_repository(hub):
+    hub.publish_version(1)
+    assert resolve(hub, name="acme/chat/q4/model.gguf")[0] == hub.commit
+
+
 def test_a_rollout_needs_no_hub_once_its_commit_is_cached(hub, tmp_path):
     digests, cache = hub.publish_version(1), tmp_path / "claim"
     commit, _ = resolve(hub, "main", "--download-dir", cache)

@@ -51,7 +51,7 @@ def test_tuning_changes_no_option_and_is_warned_about():
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single: not supported"),
         ("--lora-paths a=b c", r"--lora-paths: not supported \(adapters\)"),
         ("--is-embedding", "--is-embedding: not supported"),
-        ("--load-format gguf", "--load-format: 'gguf' is not valid"),
+        ("--load-format npcache", "--load-format: 'npcache' is not valid"),
         ("--attention-backend dual_chunk_flash_attn", "--attention-backend: .* is not valid"),
         ("--disable-r --disable-c", "--disable-c is ambiguous: --disable-chunked-prefix-cache, --disable-cuda-graph"),
         ("--page-sise 2", "did you mean 'page-size'"),

@@ -20,7 +20,7 @@ MODEL_BYTES = len(SHARDS) * SHARD_BYTES
 FETCH = """
 import hashlib, json, logging, sys
 from splitserve.errors import StartupError
-from splitserve.loading.source import ModelSource
+from splitserve.loading.gguf.source import open_model
 logging.basicConfig(stream=sys.stdout)
 logging.getLogger("splitserve").setLevel("INFO")
 name, revision, download_dir = json.loads(sys.argv[1])
@@ -29,7 +29,7 @@ if name.startswith("s3:"):
     s3.PART_BYTES = 1 << 20
 exec(sys.argv[2])
 try:
-    source = ModelSource.open(name, revision, download_dir)
+    source = open_model(name, revision, download_dir)
     exec(sys.argv[3])
     files = [*source.tokenizer_files().values(), *source.weight_files()]
 except StartupError as error:

@@ -17,7 +17,8 @@ WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
 # 36 leaves room, in a pod's 63-character host name, for the role, revision, slot and incarnation.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,34}[a-z0-9])?$"
 NAME_ADVICE = "must be at most 36 lower-case letters, digits and dashes, start with a letter and not end with a dash"
-URI_PATTERN = "^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$"
+_HUB_PATTERN = "hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+(/[-A-Za-z0-9_./]+[.]gguf)?)?"
+URI_PATTERN = f"^({_HUB_PATTERN}|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$"
 URI_FORMS = "hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH"
 URI_ADVICE = f"must be {URI_FORMS}, with no .. in it"
 COUNT_ADVICE = "replicas and autoscaling exclude each other, or Git and the autoscaler would undo each other's work"

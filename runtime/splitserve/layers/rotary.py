@@ -22,5 +22,7 @@ def rotary_table(config: PreTrainedConfig, head_dim: int, context_length: int) -
         frequencies, amplitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
     else:
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[scaling](config)
+    if divisors := getattr(config, "rope_frequency_divisors", None):  # a GGUF file has these in place of Llama 3's rule
+        frequencies = frequencies / torch.tensor(divisors)
     angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude

@@ -13,18 +13,17 @@ from splitserve.layers.quantized import held_bytes
 from splitserve.layers.weights import allocate, num_projection_weights
 from splitserve.loading.config import ModelConfig, read_config
 from splitserve.loading.fingerprint import fingerprint, small_file_digest, weight_file_digests
+from splitserve.loading.gguf.source import open_model
+from splitserve.loading.gguf.weights import load_gguf
 from splitserve.loading.quantization import Recipe
 from splitserve.loading.quantized_weights import load_quantized, quantize_while_loading
 from splitserve.loading.rounding import bits_per_weight
-from splitserve.loading.source import ModelSource
 from splitserve.loading.weights import fill_dummy, load_safetensors
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import decoder_shape, outline_model
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
-
-MODEL_SETTINGS_FILES = ("config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,12 @@ class Checkpoint:
 
     @classmethod
     def fetch(cls, options: ModelOptions) -> "Checkpoint":
-        source = ModelSource.open(options.model_path, options.revision, options.download_dir)
+        source = open_model(options.model_path, options.revision, options.download_dir, options.load_format)
         config = read_config(source, options)
-        tokenizer_files = source.tokenizer_files()
+        tokenizer_source = source
         if options.tokenizer_path is not None:
-            tokenizer_source = ModelSource.open(options.tokenizer_path, None, options.download_dir)
-            of_model = {name: path for name, path in tokenizer_files.items() if name in MODEL_SETTINGS_FILES}
-            tokenizer_files = tokenizer_source.tokenizer_files() | of_model
+            tokenizer_source = open_model(options.tokenizer_path, None, options.download_dir)
+        tokenizer_files = tokenizer_source.tokenizer_files() | source.settings_files()
         return cls(config, tokenizer_files, None if options.load_format == "dummy" else source.weight_files())
 
     def weight_bytes(self) -> int:
@@ -82,6 +80,9 @@ class Checkpoint:
         dealt_with: Collection[str] = ()
         if isinstance(quantization, Recipe):
             dealt_with = quantize_while_loading(model, files, quantization, dtype, device)
+        elif quantization is not None and quantization.method == "gguf":
+            load_gguf(model, files or (), dtype, device)
+            return
         elif quantization is not None:
             dealt_with = load_quantized(model, files or (), quantization, dtype, device)
         allocate(model, device)

@@ -21,6 +21,13 @@ MAX_PARALLEL_FILES = 8
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 
 
+def split_file_name(name: str) -> tuple[str, str | None]:
+    """The repository, and the GGUF file in it that `acme/chat/file.gguf` names."""
+    owner, _, rest = name.partition("/")
+    repository, _, file_name = rest.partition("/")
+    return (f"{owner}/{repository}", file_name) if file_name.endswith(".gguf") else (name, None)
+
+
 class HubRepository:
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
         self.name = name

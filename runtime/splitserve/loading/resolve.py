@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from splitserve.errors import StartupError
-from splitserve.loading.hub import HubRepository
+from splitserve.loading.hub import HubRepository, split_file_name
 from splitserve.loading.snapshot import Snapshot
 
 
@@ -20,8 +20,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("output_file", type=Path, help="Gets the commit, and is left alone on failure.")
     parser.add_argument("--download-dir", help="As for `splitserve serve`.")
     arguments = parser.parse_args(argv)
+    repository, _ = split_file_name(arguments.repository)
     try:
-        snapshot = Snapshot.find(HubRepository(arguments.repository, arguments.revision, arguments.download_dir))
+        snapshot = Snapshot.find(HubRepository(repository, arguments.revision, arguments.download_dir))
         snapshot.remember()
         arguments.output_file.write_text(snapshot.version)
     except (StartupError, OSError) as error:

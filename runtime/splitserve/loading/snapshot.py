@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 LISTINGS_FOLDER = "splitserve-listings-v1"
 LOCK_FILE = "splitserve.lock"
-WEIGHT_SUFFIXES = (".safetensors",)
+WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 
 
 class UnreachableError(StartupError):
@@ -95,7 +95,7 @@ class Snapshot:
         """Make this the version to use while the server is away."""
         if self.remote.pinned_version is None and self.outage is None and _read_ref(self.remote) != self.version:
             with contextlib.suppress(OSError):  # the cache may be read-only
-                _write_whole(self.remote.root / "refs" / self.remote.ref, self.version)
+                write_whole(self.remote.root / "refs" / self.remote.ref, self.version)
 
     def _missing(self, wanted: Collection[str]) -> list[str]:
         return [name for name in self.file_names or () if name in wanted and not (self.folder / name).is_file()]
@@ -116,7 +116,7 @@ class Snapshot:
     def _note_listing(self) -> None:
         if self.file_names is not None and _read_listing(self.remote, self.version) is None:
             with contextlib.suppress(OSError):  # the cache may be read-only
-                _write_whole(_listing_path(self.remote, self.version), json.dumps(self.file_names))
+                write_whole(_listing_path(self.remote, self.version), json.dumps(self.file_names))
 
 
 def _folder(remote: Remote, version: str) -> Path:
@@ -149,11 +149,11 @@ def _read_ref(remote: Remote) -> str | None:
         return None
 
 
-def _write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}")
     try:
-        draft.write_text(text)
+        draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder, on the Hugging Face hub or in an S3 bucket."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from splitserve.errors import StartupError
 from splitserve.loading.hub import HubRepository
 from splitserve.loading.snapshot import Remote, Snapshot
 
+SETTINGS_FILES = ("config.json", "generation_config.json")
 # All that a frontend may need, and nothing that could run as code.
 TOKENIZER_FILES = (
-    "config.json",
-    "generation_config.json",
+    *SETTINGS_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -61,18 +62,29 @@ class ModelSource:
     def has(self, file_name: str) -> bool:
         return (self.folder / file_name).is_file()
 
+    def file_names(self) -> list[str]:
+        if self.snapshot is not None and self.snapshot.file_names is not None:
+            return self.snapshot.file_names
+        return [path.name for path in self.folder.iterdir()]
+
+    def fetch(self, file_names: Sequence[str], advice: str = "") -> list[Path]:
+        if self.snapshot is not None:
+            self.snapshot.fetch(file_names)
+        for name in file_names:
+            if not self.has(name):
+                raise StartupError(f"{self.name} has no {name}{advice}")
+        return [self.folder / name for name in file_names]
+
+    def settings_files(self) -> dict[str, Path]:
+        return {name: self.folder / name for name in SETTINGS_FILES if self.has(name)}
+
     def tokenizer_files(self) -> dict[str, Path]:
         return {name: self.folder / name for name in TOKENIZER_FILES if self.has(name)}
 
     def weight_files(self) -> list[Path]:
         is_sharded = self.has(WEIGHT_INDEX)
         names = {*self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()} if is_sharded else {"model.safetensors"}
-        if self.snapshot is not None:
-            self.snapshot.fetch(names)
-        for name in sorted(names):
-            if not self.has(name):
-                raise StartupError(f"{self.name} has no {name}; weights must be in the safetensors format")
-        return [self.folder / name for name in sorted(names)]
+        return self.fetch(sorted(names), "; weights must be in the safetensors format, or in a GGUF file")
 
 
 def _remote(name: str, revision: str | None, download_dir: str | None) -> Remote:

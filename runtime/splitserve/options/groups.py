@@ -36,12 +36,15 @@ ReasoningParser = Literal["deepseek-r1", "deepseek-v3", "qwen3", "qwen3-thinking
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model_path: str = option(MISSING, "A folder, a Hugging Face repository, or s3://bucket/path.", aliases=("model",))
+    model_path: str = option(
+        MISSING, "A folder, a Hugging Face repository or s3://bucket/path, or a GGUF file in one.", aliases=("model",)
+    )
     tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, "The hub branch, tag or commit.")
     download_dir: str | None = option(None, "Where files from the hub or S3 are kept, instead of under ~/.cache.")
-    load_format: Literal["auto", "safetensors", "dummy"] = option(
-        "auto", "`dummy` makes up seeded weights from config.json alone."
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = option(
+        "auto",
+        "`gguf` prefers a GGUF file to safetensors beside it. `dummy` makes up seeded weights from config.json alone.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of weights, activations and KV. `auto` takes the checkpoint's."
