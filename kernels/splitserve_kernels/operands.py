@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+RANK_BLOCK = 16  # an adapter's rank is padded to a multiple of this
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -71,6 +73,15 @@ class GroupBatch:
     page_size: int
     num_kv_heads: int
     head_bytes: int  # of one key
+
+
+class AdapterWeights(NamedTuple):
+    """What all slots hold for one projection. In both tensors, blocks lie one stride apart, across slots too."""
+
+    down: Tensor  # [slot, rank block, part, rank, input channel]
+    up: Tensor  # [slot, rank block, rank, output channel], scaled
+    num_blocks: Tensor  # [slot]: those that its adapter fills here
+    widths: tuple[int, ...]  # of the parts that are stacked in the outputs
 
 
 class Norm(NamedTuple):

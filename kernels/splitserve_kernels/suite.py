@@ -7,9 +7,11 @@ from typing import Protocol
 from torch import Tensor
 
 from splitserve_kernels import (
+    adapters_twin,
     decode_attention_twin,
     linear_twin,
     mask_twin,
+    norm_twin,
     prefill_attention_twin,
     quantized_linear_twin,
     rope_twin,
@@ -18,7 +20,7 @@ from splitserve_kernels import (
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
-from splitserve_kernels.operands import Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
+from splitserve_kernels.operands import AdapterWeights, Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
 from splitserve_kernels.quantized import Quantized
 
 
@@ -35,6 +37,8 @@ class Kernels:
     prepare_batch: Callable[[Entries, Rows], Batch]
     linear: Callable[[Tensor, Tensor, Tensor | None, Norm | None, bool, Tensor | None], Tensor]
     quantized_linear: Callable[[Tensor, Quantized, Tensor | None, Norm | None, bool, Tensor | None], Tensor]
+    rms_norm: Callable[[Tensor, Norm], Tensor]
+    add_adapters: Callable[[Tensor, Tensor, AdapterWeights, Tensor, bool], Tensor]
     rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
@@ -52,6 +56,8 @@ def torch_suite() -> Kernels:
         prepare_batch=rows_twin.prepare_batch,
         linear=linear_twin.linear,
         quantized_linear=quantized_linear_twin.quantized_linear,
+        rms_norm=norm_twin.rms_norm,
+        add_adapters=adapters_twin.add_adapters,
         rotate_and_store=rope_twin.rotate_and_store,
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
@@ -70,10 +76,12 @@ def cpu_suite(attends_by_torch: bool = False) -> Kernels:
 def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:
     """The backends are `triton`, `flashinfer` or `torch_native`, and for prefill also `cudnn`."""
     from splitserve_kernels import (
+        adapters,
         cudnn_attention,
         decode_attention,
         linear,
         mask,
+        norm,
         prefill_attention,
         quantized_linear,
         rope,
@@ -102,6 +110,8 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         prepare_batch=rows.prepare_batch,
         linear=linear.linear,
         quantized_linear=quantized_linear.quantized_linear,
+        rms_norm=norm.rms_norm,
+        add_adapters=adapters.add_adapters,
         rotate_and_store=rope.rotate_and_store,
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],

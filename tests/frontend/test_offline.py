@@ -95,7 +95,7 @@ def test_mistakes_raise_with_the_fields_name(engine):
         engine.generate("\ud800")
     with pytest.raises(ValueError, match=r"sampling_params\.temperature"):
         engine.generate("a", {"temperature": float("nan")})
-    with pytest.raises(ValueError, match="lora_path: not supported"):
+    with pytest.raises(ValueError, match="lora_path: no adapter is loaded"):
         engine.generate("a", lora_path="tone")
     with pytest.raises(ValueError, match=r"sampling_params\.custom_params: must be JSON"):
         engine.generate("a", {"custom_params": {"set": object()}}, custom_logit_processor="any")

@@ -49,7 +49,7 @@ def test_tuning_changes_no_option_and_is_warned_about():
         ("--torchao-config int8wo --quantization fp8", "exclude each other"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: not supported"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single: not supported"),
-        ("--lora-paths a=b c", r"--lora-paths: not supported \(adapters\)"),
+        ("--encoder-urls a b", r"--encoder-urls: not supported \(media input\)"),
         ("--is-embedding", "--is-embedding: not supported"),
         ("--load-format npcache", "--load-format: 'npcache' is not valid"),
         ("--attention-backend dual_chunk_flash_attn", "--attention-backend: .* is not valid"),

@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from adapter_cases import random_slots
 from kernel_cases import Step, random_norm, random_rotary
 from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
@@ -70,7 +71,17 @@ def launch_quantized(kind, num_rows, gated, dtype=torch.bfloat16):
     dequantize(weight, dtype)
 
 
+def launch_adapters(num_inputs, widths, dtype):
+    weights = random_slots(num_inputs, widths, [1], dtype)
+    for num_tokens in (2, 513):
+        inputs, outputs = (torch.empty(num_tokens, width, dtype=dtype) for width in (num_inputs, sum(widths)))
+        triton_suite().add_adapters(outputs, inputs, weights, torch.empty(num_tokens).int(), len(widths) == 2)
+
+
 def launch_everything():
+    launch_adapters(4096, (4096, 1024, 1024), torch.bfloat16)
+    launch_adapters(4096, (14336, 14336), torch.bfloat16)
+    launch_adapters(301, (70,), torch.float32)
     kernels, step = triton_suite(), Step([(5, 1)], samplings=[Sampling()])
     batch = kernels.prepare_batch(step.entries, step.rows)
     kernels.advance_rows(batch, kernels.sample(torch.empty(1, 128256).bfloat16(), batch, step.rows), step.rows)

@@ -61,7 +61,7 @@ class FakeWeights:
         return install
 
 
-def start_runner(model, options, limits):
+def start_runner(model, options, limits, adapters):
     folder, num_pages = Path(model.model_path), (options.max_total_tokens or 4096) // options.page_size
     capacity = fake_capacity(
         (num_pages, num_pages + 3), options.page_size, limits.max_running_requests, limits.chunked_prefill_size
@@ -74,6 +74,7 @@ def start_runner(model, options, limits):
         tokenizer_files={},
         weights=FakeWeights(runner),
         profiler=None,
+        adapters=None,
         memory=MemoryUsage(),
     )
 

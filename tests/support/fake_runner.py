@@ -135,7 +135,7 @@ class FakeRunner:
     def run_next(self):
         step = self.queued.popleft()
         plan = step.plan
-        for row, token_ids, num_computed_tokens, sampling, extras in plan.setups:
+        for row, token_ids, num_computed_tokens, sampling, extras, _ in plan.setups:
             assert num_computed_tokens < len(token_ids)
             self._rows[row] = Row(list(token_ids), num_computed_tokens, sampling, extras, [[] for _ in self.pools])
         for group, row, first_index, page_ids in plan.grants:

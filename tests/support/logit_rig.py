@@ -13,6 +13,7 @@ from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ServeOptions, from_mapping
 from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
 from splitserve.protocol.records import record_type
+from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.startup import RunnerBuilder
 from splitserve.scheduler.scheduler import Scheduler
@@ -32,11 +33,16 @@ class LogitRig:
         self._logits_by_row = torch.zeros(self._spare_row + 1, self.vocab_size, device=self.device)
         self._sample = kernels.sample
         kernels = dataclasses.replace(kernels, sample=self._record_and_sample)
-        builder = RunnerBuilder(model, kernels, checkpoint.config.context_length, options.runner, options.scheduler)
-        self.runner = builder.build()
+        reader = AdapterReader(model, options.adapters, None) if options.adapters.is_enabled else None
+        sizes = checkpoint.config.context_length, options.runner, options.scheduler
+        builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots())
+        self.runner = builder.add_adapters(builder.build())
         self.guides = FakeGuides()
         self._model = SimpleNamespace(vocab_size=self.vocab_size, hidden_size=model.shape.width)
         self.scheduler = Scheduler(self.runner.capacity, self._model, options.scheduler, NO_TRANSFERS, self.guides)
+        adapters = reader.initial if reader else {}
+        self.digests = {source.lora_name: adapter.digest for source, adapter in adapters.items()}
+        self.scheduler.adapters.offered = {adapter.digest: adapter for adapter in adapters.values()}
 
     def generate(self, prompts, num_tokens, fields=None, **sampling):
         """An answer per prompt, which `fields` may give more fields of a request. Its `logits` are the shaped ones."""

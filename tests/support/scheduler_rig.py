@@ -1,5 +1,6 @@
 """The real scheduler and cache between a fake runner and fake transfers, moved one event at a time."""
 
+import dataclasses
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -171,8 +172,8 @@ class FakeGuides:
 
 
 class Rig:
-    def __init__(self, *, depth=2, options=None, **capacity):
-        self.runner = FakeRunner(fake_capacity(**capacity))
+    def __init__(self, *, depth=2, options=None, num_adapter_slots=0, **capacity):
+        self.runner = FakeRunner(dataclasses.replace(fake_capacity(**capacity), num_adapter_slots=num_adapter_slots))
         self.transfers = FakeTransfers(self.runner)
         self.guides = FakeGuides()
         options = options or SchedulerOptions()

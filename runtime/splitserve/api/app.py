@@ -7,6 +7,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from splitserve.api.access import AccessMiddleware, AccessRules
+from splitserve.api.adapters import adapter_routes
 from splitserve.api.admin import control_routes
 from splitserve.api.anthropic import anthropic_routes
 from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_error
@@ -35,6 +36,7 @@ def build_app(
     admin_routes = [
         control_routes(frontend.control),
         weight_routes(frontend.weights),
+        adapter_routes(frontend.adapters),
         logging_routes(frontend.request_log),
     ]
     routers = [

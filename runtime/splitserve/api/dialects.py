@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.chat import Chat, Tool, ToolUse
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
@@ -70,14 +69,7 @@ class DialectFields(SamplingFields, kw_only=True):
             needs_text=True,
             grammar=grammar,
             inspection=inspection,
-            refine=self._refuse_adapter,
         )
-
-    def _refuse_adapter(self, query: Query, model: ServedModel, prompt_ids: list[int]) -> Query:
-        """Any other name is let through, since clients are often set up with that of another server's model."""
-        if self.model.startswith(f"{model.name}:"):
-            raise BadRequestError("model", f"names an adapter, and those are not supported; use {model.name!r}")
-        return query
 
 
 class TextPart(msgspec.Struct):

@@ -34,6 +34,11 @@ def openai_routes(frontend: Frontend) -> APIRouter:
             "max_model_len": model and model.info.context_length,
         }
 
+    def model_cards() -> list[dict[str, Any]]:
+        base = model_card()
+        names = (f"{base['id']}:{name}" for name in sorted(frontend.adapters.loaded))
+        return [base, *(base | {"id": name, "parent": base["id"]} for name in names)]
+
     @routes.post("/completions")
     async def completions(request: Request) -> Response:
         body = await read_json_object(request)
@@ -63,13 +68,13 @@ def openai_routes(frontend: Frontend) -> APIRouter:
 
     @routes.get("/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": model_cards()})
 
     @routes.get("/models/{name:path}")
     async def get_model(name: str) -> Response:
-        card = model_card()
-        if name != card["id"]:
-            raise RequestError(404, f"model: this server has {card['id']!r}, not {name!r}", "model")
-        return json_response(card)
+        cards = {card["id"]: card for card in model_cards()}
+        if name not in cards:
+            raise RequestError(404, f"model: this server has {next(iter(cards))!r}, not {name!r}", "model")
+        return json_response(cards[name])
 
     return routes

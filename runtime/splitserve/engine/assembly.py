@@ -4,6 +4,7 @@ import socket
 import uuid
 from contextlib import ExitStack
 
+from splitserve.engine.adapters import AdapterStore
 from splitserve.engine.bundle import pack_bundle, read_chat_template
 from splitserve.engine.description import offer_description
 from splitserve.engine.desk import Desk
@@ -42,7 +43,7 @@ def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None
         address = peer_address(options.http.host, options.cluster)
         bootstrap_listener = open_bootstrap_listener(address, options.handoff)
         engine_port = router.listen_to_peers(address, options.cluster.engine_port, secret)
-    started = start_runner(options.model, options.runner, options.scheduler)
+    started = start_runner(options.model, options.runner, options.scheduler, options.adapters)
     on_stop.callback(router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
     return connect_parts(options, started, bundle, router, secret, bootstrap_listener), engine_port
@@ -89,6 +90,7 @@ def connect_parts(
     loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth)
     Pacing(loop, desk)
     WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
+    AdapterStore(started.adapters, options.adapters, scheduler.adapters, link, desk)
     SessionStore(options.sessions, link, desk)
     offer_description(desk, link, options, started.memory, monitor.status)
     desk.start()

@@ -28,7 +28,6 @@ UNSUPPORTED_EVERYWHERE: Unsupported = {
     "image_data": (),
     "video_data": (),
     "audio_data": (),
-    "lora_path": (),
     "session_id": (),
     "return_routed_experts": (False,),
     "return_entropy": (False,),

@@ -51,6 +51,7 @@ def dump_record(answer: Answer, *, is_open: bool = False) -> Record:
         "input_ids": answer.prompt_ids if has_ids else None,
         "sampling_params": _sampling_params(answer),
         "custom_logit_processor": answer.query.serving.processor,
+        "lora_path": answer.query.serving.adapter_name,
         "sample_index": answer.generation.request.sampling.sample_index,
         "output_text": answer.text if answer.has_text else None,
         "output_ids": list(answer.generation.output_ids) if is_open else answer.output_ids,

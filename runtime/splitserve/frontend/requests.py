@@ -63,6 +63,7 @@ def build_requests(
         prompt_embeds=prompt_embeds,
         cache_salt=query.serving.cache_salt,
         priority=query.serving.priority,
+        adapter=query.serving.adapter_digest,
     )
     inspection = inspection and replace(inspection, prompt_position=None)
     others = (replace(first.sampling, sample_index=index) for index in range(1, fields.n))

@@ -5,8 +5,9 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
+from splitserve.frontend.adapters import Adapters, bound_to
 from splitserve.frontend.arrivals import Arrival
 from splitserve.frontend.call import Call
 from splitserve.frontend.catalog import NO_MODEL, Catalog, ServedModel
@@ -51,6 +52,7 @@ class Frontend:
         self.metrics.registry.register(self.request_log)
         self.control = Control(self.pool, self._abort_own, is_router=engine_type == "router")
         self.weights = WeightUpdates(self.pool, self.control)
+        self.adapters = Adapters(self.pool)
         self.sessions = Sessions(self.pool, self._trusted_links)
         self.refusal: str | None = None  # why new work is refused
         self.served_model_name: str | None = None  # a service's own, which beats its workers'
@@ -112,12 +114,17 @@ class Frontend:
                 turns.close()
 
     async def choose_model(
-        self, pin: Pin | None = None, like: EngineLink | None = None, *, wants_canary: bool = False
+        self,
+        pin: Pin | None = None,
+        like: EngineLink | None = None,
+        *,
+        wants_canary: bool = False,
+        among: Sequence[EngineLink] = (),
     ) -> tuple[ServedModel, Limits]:
         """With two trusted revisions up, each gets traffic in proportion to its engines."""
         if not self.pool.ready_links:
             await self._wait_for_worker()
-        links = self.pool.ready_links
+        links = list(among) or self.pool.ready_links
         if like is not None:
             links = [
                 link for link in links if link.info.model.model_fingerprint == like.info.model.model_fingerprint
@@ -158,7 +165,7 @@ class Frontend:
             queries = await turns.with_history(queries)
         home = turns.home if turns else None
         wants_canary = self.trials.is_canary(home) and self.trials.current.percent > 0 if home else self.trials.draw()
-        model, limits = await self.choose_model(queries[0].serving.pin, home, wants_canary=wants_canary)
+        queries, model, limits = await self._choose_weights(queries, home, wants_canary=wants_canary)
         self._raise_if_failed()
         try:
             jobs = await self._intake.take(queries, model, limits, limits_totals=limits_totals)
@@ -168,6 +175,24 @@ class Frontend:
         if turns:
             await turns.add(jobs)
         return model, jobs, wants_canary
+
+    async def _choose_weights(
+        self, queries: Sequence[Query], home: EngineLink | None, *, wants_canary: bool
+    ) -> tuple[Sequence[Query], ServedModel, Limits]:
+        """A model, and for each query that names an adapter, what the name stands for on that model's engines."""
+        if not self.pool.ready_links:
+            await self._wait_for_worker()
+        base_name = self.served_model_name or (self.catalog.latest or NO_MODEL).name
+        choices = [self.adapters.choice_of(query.serving, base_name) for query in queries]
+        pin, wanted = queries[0].serving.pin, list(filter(None, choices))
+        if not wanted:
+            return queries, *await self.choose_model(pin, home, wants_canary=wants_canary)
+        await self._wait_for_worker(lambda: self.adapters.holders(wanted), f"had the adapter {wanted[0].name[:300]!r}")
+        holders = self.adapters.holders(wanted)
+        model, limits = await self.choose_model(pin, home, wants_canary=wants_canary, among=holders)
+        holders = [link for link in holders if link.serves(model.info.model_fingerprint)]
+        holder = random.choice([link for link in holders if link.info.role != "prefill"] or holders)
+        return [bound_to(query, choice, holder) for query, choice in zip(queries, choices, strict=True)], model, limits
 
     def _abort_own(self, rid: str | None, link: EngineLink | None) -> None:
         for arrival in self._arrivals if link is None else ():
@@ -203,16 +228,16 @@ class Frontend:
         await self._wait_for_worker()
         return self.trials.narrow(self.pool.ready_links, wants_canary=False)
 
-    async def _wait_for_worker(self) -> None:
+    async def _wait_for_worker(self, suits: Callable[[], object] = lambda: True, what: str = "was ready") -> None:
         self._num_held_calls += 1
         try:
             async with asyncio.timeout(self._worker_wait_s):
-                while not self.pool.ready_links:
+                while not (self.pool.ready_links and suits()):
                     self._raise_if_failed()
                     self._changed.clear()
                     await self._changed.wait()
         except TimeoutError:
-            raise UnavailableError(f"no worker was ready within {self._worker_wait_s:g} s") from None
+            raise UnavailableError(f"no worker {what} within {self._worker_wait_s:g} s") from None
         finally:
             self._num_held_calls -= 1
             self._last_call_at = time.monotonic()

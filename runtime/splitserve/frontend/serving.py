@@ -34,6 +34,7 @@ class ServingFields(msgspec.Struct, kw_only=True):
     cache_salt: Salt | list[Salt | None] | None = None
     extra_key: Salt | list[Salt | None] | None = None
     custom_logit_processor: str | list[str | None] | None = None
+    lora_path: str | list[str | None] | None = None
     routed_dp_rank: Rank | None = None
     data_parallel_rank: Rank | None = None
     disagg_prefill_dp_rank: Rank | None = None
@@ -67,6 +68,9 @@ class Serving:
     priority: int = 0
     cache_salt: str = ""
     processor: str | None = None
+    model: str = ""  # as the client calls it, which may name an adapter
+    adapter_name: str | None = None
+    adapter_digest: str = ""  # once the name has been looked up
     pin: Pin | None = None
     prefill_pin: Pin | None = None
     bootstrap: Bootstrap | None = None
@@ -80,11 +84,14 @@ def read_serving(values: Mapping[str, Any], num_prompts: int = 1, num_answers: i
     fields = read_fields(values, ServingFields, {})
     pin = _pin(fields, "routed_dp_rank") or _pin(fields, "data_parallel_rank")
     prefill_pin = _pin(fields, "disagg_prefill_dp_rank")
+    model = values.get("model")
     return [
         Serving(
             priority=fields.priority,
             cache_salt=_joined_salt(salt, key),
             processor=_processor_name(processor),
+            model=model if isinstance(model, str) else "",
+            adapter_name=adapter or None,
             pin=pin,
             prefill_pin=prefill_pin,
             bootstrap=bootstrap,
@@ -92,10 +99,11 @@ def read_serving(values: Mapping[str, Any], num_prompts: int = 1, num_answers: i
             log_metrics=fields.log_metrics,
             no_logs=fields.no_logs,
         )
-        for salt, key, processor, bootstrap in zip(
+        for salt, key, processor, adapter, bootstrap in zip(
             per_prompt("cache_salt", fields.cache_salt, num_prompts),
             per_prompt("extra_key", fields.extra_key, num_prompts),
             per_prompt("custom_logit_processor", fields.custom_logit_processor, num_prompts),
+            per_prompt("lora_path", fields.lora_path, num_prompts),
             _bootstraps(fields, num_prompts, num_answers),
             strict=True,
         )

@@ -128,6 +128,7 @@ class RouterNode:
 
     def _on_state(self, state: ServiceState) -> None:
         self.frontend.served_model_name = state.served_model_name
+        self.frontend.adapters.declare(state.adapters)
         self.frontend.trials.follow(state.trial)
         if state.is_idle:
             self._become_ready()

@@ -5,6 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
+from splitserve.frontend.adapters import AdapterOutcome
 from splitserve.frontend.errors import BadRequestError, RefusedByEngineError
 from splitserve.frontend.service import Frontend
 from splitserve.frontend.weight_updates import Outcome, outcome_of
@@ -121,6 +122,13 @@ class ControlMethods:
     async def _get_weight_version(self) -> str:
         return self._frontend.weights.version()
 
+    async def _load_lora_adapter(self, lora_name: str, lora_path: str, pinned: bool = False) -> AdapterOutcome:
+        values = {"lora_name": lora_name, "lora_path": str(lora_path), "pinned": pinned}
+        return await self._frontend.adapters.load(values)
+
+    async def _unload_lora_adapter(self, lora_name: str) -> AdapterOutcome:
+        return await self._frontend.adapters.unload({"lora_name": lora_name})
+
     flush_cache, async_flush_cache = _twins(_flush_cache)
     abort_request, async_abort_request = _twins(_abort_request)
     pause_generation, async_pause_generation = _twins(_pause_generation)
@@ -134,6 +142,8 @@ class ControlMethods:
     get_weights_by_name, async_get_weights_by_name = _twins(_get_weights_by_name)
     update_weight_version, async_update_weight_version = _twins(_update_weight_version)
     get_weight_version, async_get_weight_version = _twins(_get_weight_version)
+    load_lora_adapter, async_load_lora_adapter = _twins(_load_lora_adapter)
+    unload_lora_adapter, async_unload_lora_adapter = _twins(_unload_lora_adapter)
 
 
 def _update_fields(load_format: str | None, abort_all_requests: bool, weight_version: str | None) -> dict[str, Any]:

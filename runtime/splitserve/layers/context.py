@@ -1,12 +1,12 @@
 """What a layer needs from the step that it runs in. Models pass it along and never look inside."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from splitserve_kernels.operands import Batch, GroupBatch, Rotary
+from splitserve_kernels.operands import AdapterWeights, Batch, GroupBatch, Rotary
 from splitserve_kernels.suite import Kernels
 
 
@@ -53,12 +53,25 @@ class LayerCache(NamedTuple):
     pages: Tensor  # [page, ...], as the layer's `CacheKind` lays a page out
 
 
+class StepAdapters(NamedTuple):
+    weights: Mapping[nn.Module, AdapterWeights]  # by projection
+    slots: Tensor  # [token]; -1 for no adapter
+    entry_slots: Tensor
+
+
 @dataclass(frozen=True)
 class StepContext:
     kernels: Kernels
     batch: Batch
     groups: tuple[GroupAttention, ...]
     caches: Mapping[nn.Module, LayerCache]
+    adapters: StepAdapters | None = None
+
+    def after_attention(self, last_tokens_only: bool) -> "StepContext":
+        """For the layers that may see one token of each entry."""
+        if self.adapters is None or not last_tokens_only:
+            return self
+        return replace(self, adapters=self.adapters._replace(slots=self.adapters.entry_slots))
 
     def keep_last_tokens(self, hidden: Tensor) -> Tensor:
         """From [token, channel] to [entry, channel]."""

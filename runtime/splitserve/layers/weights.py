@@ -57,7 +57,12 @@ class Projection(nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         """With `gated`, returns silu(first half) x second half. With `residual`, adds to that in place."""
-        return self.project(inputs, context.kernels, None if norm is None else norm.operand, gated, residual)
+        kernels, adapters = context.kernels, context.adapters
+        if adapters is None or self not in adapters.weights:
+            return self.project(inputs, kernels, None if norm is None else norm.operand, gated, residual)
+        inputs = inputs if norm is None else kernels.rms_norm(inputs, norm.operand)
+        outputs = self.project(inputs, kernels, None, False, residual)
+        return kernels.add_adapters(outputs, inputs, adapters.weights[self], adapters.slots, gated)
 
     def project(
         self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None

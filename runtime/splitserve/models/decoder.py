@@ -45,7 +45,7 @@ class SelfAttention(nn.Module):
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext, last_tokens_only: bool) -> Tensor:
         attended = self.attention(self.qkv_proj(hidden, context, norm=norm), context, last_tokens_only)
         residual = context.keep_last_tokens(hidden) if last_tokens_only else hidden
-        return self.o_proj(attended, context, residual=residual)
+        return self.o_proj(attended, context.after_attention(last_tokens_only), residual=residual)
 
 
 class GatedMlp(nn.Module):
@@ -69,7 +69,7 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         hidden = self.self_attn(hidden, self.input_layernorm, context, last_tokens_only)
-        return self.mlp(hidden, self.post_attention_layernorm, context)
+        return self.mlp(hidden, self.post_attention_layernorm, context.after_attention(last_tokens_only))
 
 
 class Decoder(nn.Module):

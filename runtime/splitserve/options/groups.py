@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from splitserve.errors import OptionError
+from splitserve.options.adapters import AdapterOptions
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
@@ -269,6 +270,7 @@ class ServeOptions:
     runner: RunnerOptions
     scheduler: SchedulerOptions
     guidance: GuidanceOptions
+    adapters: AdapterOptions
     sessions: SessionOptions
     handoff: HandoffOptions
     cluster: ClusterOptions

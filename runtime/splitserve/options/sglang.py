@@ -129,8 +129,8 @@ IGNORED = {
         enable-draft-weights-cpu-backup decoupled-spec-bind-endpoint= decoupled-spec-connect-endpoints...
         decoupled-spec-rank= spec-trace-dir= decrypted-draft-config-file=
     """,
-    "it tunes adapters, which are not supported": """
-        max-lora-rank= lora-target-modules... max-loaded-loras= max-loras-per-batch= lora-eviction-policy= lora-backend=
+    "adapters have one kernel, are checked strictly, and the least recently used one is evicted": """
+        lora-eviction-policy=lru lora-backend=
         max-lora-chunk-size= enable-lora-overlap-loading experts-shared-outer-loras lora-use-virtual-experts
         lora-strict-loading lora-drain-wait-threshold=
     """,
@@ -163,7 +163,6 @@ REFUSED = {
         speculative-algorithm= speculative-draft-model-path= speculative-draft-model= decoupled-spec-role=null
         speculative-accept-threshold-single=1 speculative-accept-threshold-acc=1
     """,
-    "adapters": "enable-lora lora-paths...",
     "embedding models": "is-embedding",
     "media input": "enable-multimodal encoder-only language-only encoder-urls... encoder-register-urls...",
     "KV or weights outside the device": """

@@ -73,12 +73,14 @@ def _word(value: object) -> str:
 
 
 def _plain(value: Any, value_type: Any) -> Any:
-    """Reads what people write and msgspec does not: `.85`, `yes`, `INFO`, a path, or one item for a list."""
+    """Reads what people write and msgspec does not: `.85`, `yes`, `INFO`, a path, one item or a mapping for a list."""
     origin = typing.get_origin(value_type)
     if origin is tuple:
         item_type = bare_type(typing.get_args(value_type)[0])
+        if isinstance(value, dict) and item_type is str:
+            return [f"{name}={item}" for name, item in value.items()]
         items = value if isinstance(value, list | tuple) else [value]
-        return [str(item) if item_type is str else _plain(item, item_type) for item in items]
+        return [_word(item) if item_type is str else _plain(item, item_type) for item in items]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not isinstance(value, str):

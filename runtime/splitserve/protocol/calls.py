@@ -5,6 +5,7 @@ A call's class name is its name on the wire, so that never changes. An engine re
 
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
+from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.messages import AbortOrder, EngineStatus, Value
 
 Result = TypeVar("Result")
@@ -146,6 +147,23 @@ class EndUpdate(EngineCall[None], frozen=True):
 class ReadWeights(EngineCall[list[Any]], frozen=True):
     name: str
     num_rows: int
+
+
+class LoadAdapter(EngineCall[None], frozen=True):
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    source: AdapterSource
+
+
+class UnloadAdapter(EngineCall[None], frozen=True):
+    """Takes the name away. The requests that have the adapter finish with it."""
+
+    name: str
+
+
+class DeclareAdapters(EngineCall[None], frozen=True):
+    """Replaces the last declaration, and is answered at once. The engine tries each adapter until it has loaded."""
+
+    sources: tuple[AdapterSource, ...]
 
 
 # A session lives in one engine. The others answer these calls with a refusal whose status is `NOT_HERE`.

@@ -10,7 +10,7 @@ import msgspec
 
 from splitserve.options import FrontendOptions, Role
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 HEARTBEAT_INTERVAL_S = 1.0
 HEARTBEAT_TIMEOUT_S = 10.0
@@ -96,6 +96,7 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
     prompt_embeds: bytes = b""  # [token, channel] in little-endian float32; `prompt_ids` then only give the length
     cache_salt: str = ""  # requests share KV only if their salts are equal
     priority: int = 0  # higher is admitted sooner
+    adapter: str = ""  # the digest of its content; only for an engine that says it holds it
 
     def count_extra_bytes(self) -> int:
         """The packed size of what can be large, apart from the token ids."""
@@ -196,6 +197,17 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     weight_version: str = "default"  # a label of the user's choosing
 
 
+class NamedAdapter(Value, frozen=True):
+    path: str
+    digest: str
+
+
+class HeldAdapters(Value, frozen=True, kw_only=True):
+    named: dict[str, NamedAdapter] = {}
+    digests: frozenset[str] = frozenset()  # of those, and of some that have lost their names a while ago
+    problems: dict[str, str] = {}  # by name: why a declared one is not loaded
+
+
 class EngineInfo(Message, frozen=True, kw_only=True):
     """Sent again when it changes. New weights are told between the last output of the old and the first of the new."""
 
@@ -210,6 +222,7 @@ class EngineInfo(Message, frozen=True, kw_only=True):
     max_queued_requests: int = 2**31
     move_port: int | None = None  # where it offers the KV of requests that move; on a prefill engine the bootstrap port
     is_draining: bool = False  # its worker is shutting down, and exits once it has no request
+    adapters: HeldAdapters = HeldAdapters()
 
 
 class GrammarStatus(Value, frozen=True, kw_only=True):

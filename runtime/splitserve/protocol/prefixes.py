@@ -15,13 +15,13 @@ BLOCK_TOKENS = 64
 
 
 def namespace_of(request: GenerationRequest) -> bytes:
-    """A digest of all besides its tokens that a request's KV depends on, or that keeps it apart."""
-    if not (request.cache_salt or request.prompt_embeds):
+    """Stands for all besides its tokens that a request's KV depends on, or that keeps it apart."""
+    if not (request.cache_salt or request.prompt_embeds or request.adapter):
         return b""
     # A salt keeps tenants apart, so the hash must withstand a search for collisions.
     digest = hashlib.sha256(hashlib.sha256(request.cache_salt.encode()).digest())
     digest.update(request.prompt_embeds)
-    return digest.digest()
+    return digest.digest() + request.adapter.encode()
 
 
 def marks_of(namespace: bytes, token_ids: "array[int]", blocks: range) -> list[int]:

@@ -121,6 +121,8 @@ class Dispatcher:
         links = [
             link for link in links if link.info.model.model_fingerprint == fingerprint or generation.may_run_on(link)
         ]
+        if adapter := generation.request.adapter:
+            links = [link for link in links if adapter in link.info.adapters.digests]
         return self.trials.narrow(links, wants_canary=generation.affinity.wants_canary and not generation.last_attempt)
 
     def _on_pool_change(self) -> None:
@@ -147,7 +149,8 @@ class Dispatcher:
             generation.give_up_at = None  # it only waits for other suspects, like a request in an engine's queue
             self._wait(generation)
         else:
-            self.end(generation, _unavailable(f"no worker could take the request within {self._worker_wait_s:g} s"))
+            who = "no worker that holds its adapter" if generation.request.adapter else "no worker"
+            self.end(generation, _unavailable(f"{who} could take the request within {self._worker_wait_s:g} s"))
 
     def _try_queues_again(self, generation: Generation) -> None:
         del self._waiting[generation]

@@ -8,6 +8,7 @@ import torch
 
 from splitserve.layers.context import GroupAttention, StepContext
 from splitserve.models.decoder import Decoder
+from splitserve.runner.adapters import RowAdapters
 from splitserve.runner.kv_pool import KvPool
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Rows
 from splitserve_kernels.suite import Kernels
@@ -33,6 +34,7 @@ class Forward:
     kernels: Kernels
     rows: Rows
     pool: KvPool
+    adapters: RowAdapters | None = None
 
     def __call__(self, entries: Entries) -> torch.Tensor:
         computed = self.compute(entries)
@@ -42,7 +44,8 @@ class Forward:
     def compute(self, entries: Entries, embeds: Sequence[Embeds] = (), *, every_token: bool = False) -> Computed:
         batch = self.kernels.prepare_batch(entries, self.rows)
         groups = tuple(self._plan_attention(batch, group) for group in range(len(self.pool.groups)))
-        context = StepContext(self.kernels, batch, groups, self.pool.caches)
+        adapters = None if self.adapters is None else self.adapters.for_step(batch)
+        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters)
         hidden = self.model.embed_tokens(batch.token_ids)
         for first_token, values in embeds:
             hidden[first_token : first_token + len(values)] = values

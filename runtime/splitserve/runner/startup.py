@@ -11,15 +11,19 @@ from pathlib import Path
 import torch
 
 from splitserve.errors import StartupError
+from splitserve.layers.adapters import SlotMemory
 from splitserve.layers.quantized import held_bytes
 from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.decoder import Decoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
+from splitserve.options.adapters import AdapterOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
 from splitserve.runner import graphs, warm_up
+from splitserve.runner.adapted_runner import AdaptedRunner, with_adapters
+from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.forward import Forward
@@ -49,9 +53,12 @@ class StartedRunner:
     weights: LiveWeights
     profiler: TorchProfiler
     memory: MemoryUsage
+    adapters: AdapterReader | None
 
 
-def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerOptions) -> StartedRunner:
+def start_runner(
+    model: ModelOptions, options: RunnerOptions, limits: SchedulerOptions, adapters: AdapterOptions | None = None
+) -> StartedRunner:
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
     device = select_device(options)
     checkpoint = Checkpoint.fetch(model)
@@ -64,8 +71,11 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
     try:
         decoder, model_fingerprint = checkpoint.load(device)
         kernels = select_kernels(options, device, config.dtype, decoder.shape.head_dim)
-        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits)
+        reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
+        slots = None if reader is None else reader.allocate_slots()
+        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots)
         runner = builder.build()
+        whole = builder.add_adapters(runner)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
@@ -85,18 +95,28 @@ def start_runner(model: ModelOptions, options: RunnerOptions, limits: SchedulerO
     )
     weights = LiveWeights(decoder, checkpoint, model, list(map(str, layout)))
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
-    memory = MemoryUsage(weight_bytes=held_bytes(decoder), kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
+    memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
     profiler = TorchProfiler(device)
-    return StartedRunner(runner, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory)
+    return StartedRunner(
+        whole, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory, reader
+    )
 
 
 class RunnerBuilder:
     """Makes a runner for a loaded model."""
 
     def __init__(
-        self, model: Decoder, kernels: Kernels, context_length: int, options: RunnerOptions, limits: SchedulerOptions
+        self,
+        model: Decoder,
+        kernels: Kernels,
+        context_length: int,
+        options: RunnerOptions,
+        limits: SchedulerOptions,
+        slots: SlotMemory | None = None,
     ) -> None:
-        self.graph_bytes = 0  # what the last `build` set aside for its graphs
+        self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0)
+        self._slots = slots
+        self.graph_bytes = 0  # what it has set aside for graphs
         self._model = model
         self._kernels = kernels
         self._options = options
@@ -106,12 +126,7 @@ class RunnerBuilder:
 
     def build(self) -> ModelRunner:
         start = time.monotonic()
-        runner = self._runner_with(self._num_pages())
-        warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
-        if sizes := self._graph_sizes():
-            free_bytes = device_memory(self._device).free_bytes
-            runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
-            self.graph_bytes = max(free_bytes - device_memory(self._device).free_bytes, 0)
+        runner = self._warmed_up(self._runner_with(self._num_pages()))
         groups = runner.capacity.groups
         logger.info(
             "The KV pool holds %d tokens in %.2f GiB on %s. Warmed up in %.1f s, with %d CUDA graphs",
@@ -121,6 +136,20 @@ class RunnerBuilder:
             time.monotonic() - start,
             len(runner.graphs),
         )
+        return runner
+
+    def add_adapters(self, plain: ModelRunner) -> Runner:
+        """`plain` itself, unless there are slots."""
+        if self._slots is None:
+            return plain
+        return AdaptedRunner.of(plain, self._warmed_up(with_adapters(plain, self._slots)), self._slots)
+
+    def _warmed_up(self, runner: ModelRunner) -> ModelRunner:
+        warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
+        if sizes := self._graph_sizes():
+            free_bytes = device_memory(self._device).free_bytes
+            runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
+            self.graph_bytes += max(free_bytes - device_memory(self._device).free_bytes, 0)
         return runner
 
     def _runner_with(self, num_pages: int) -> ModelRunner:
@@ -135,7 +164,7 @@ class RunnerBuilder:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
         memory = device_memory(self._device)
-        weight_bytes = held_bytes(self._model)
+        weight_bytes = self.weight_bytes
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
         )
@@ -159,7 +188,8 @@ class RunnerBuilder:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         resting_bytes = torch.cuda.memory_reserved()
-        warm_up.run_largest_step(self._runner_with(num_pages=1))
+        runner = self._runner_with(num_pages=1)
+        warm_up.run_largest_step(with_adapters(runner, self._slots) if self._slots else runner)
         return torch.cuda.max_memory_reserved() - resting_bytes
 
     def _graph_sizes(self) -> list[StepSize]:

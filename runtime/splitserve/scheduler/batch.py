@@ -42,10 +42,13 @@ class Batch:
     def add(self, request: Request) -> None:
         """As many of a request's due tokens as fit. Its allocation has the pages for them."""
         assert request.seat is not None
-        row, allocation = request.seat.row, request.seat.allocation
+        seat = request.seat
+        row, allocation = seat.row, seat.allocation
         if not request.num_granted_pages:
             token_ids, num_computed_tokens = request.token_ids[:], request.num_scheduled_tokens
-            self._setups.append(RowSetup(row, token_ids, num_computed_tokens, request.sampling, request.seat.extras))
+            self._setups.append(
+                RowSetup(row, token_ids, num_computed_tokens, request.sampling, seat.extras, seat.adapter)
+            )
         if (first_index := request.num_granted_pages) < allocation.num_pages:
             for group, page_table in enumerate(allocation.page_tables):
                 self._grants.append(PageGrant(group, row, first_index, page_table[first_index:]))

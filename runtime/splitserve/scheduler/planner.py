@@ -103,6 +103,10 @@ class Planner:
         for request in self._waiting.candidates(MAX_CANDIDATES):
             if self._is_worth_waiting(request, batch):
                 continue
+            if not self._seats.adapters.has_room_for(request.adapter):
+                if self._waiting.may_be_overtaken(request):
+                    continue
+                return
             if not self._can_begin(request, batch):
                 return
             num_spare_pages += self._seats.headroom_pages([request])

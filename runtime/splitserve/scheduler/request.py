@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from splitserve.cache.kv import Allocation, CacheKey
 from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords, Submit
 from splitserve.protocol.prefixes import namespace_of
+from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.step import RowExtras
 
@@ -34,6 +35,7 @@ class Seat:
     row: int
     allocation: Allocation
     extras: RowExtras | None
+    adapter: SlottedAdapter | None = None
 
 
 class Request:
@@ -49,6 +51,7 @@ class Request:
         self.namespace = namespace_of(inputs)
         self.record_bytes = record_bytes  # of one position; 0 with no inspection
         self.guide: Guide | None = None
+        self.adapter: Adapter | None = None
         self._inspection = inputs.inspection  # its prompt position moves on as records are reported
         self._prompt_embeds = inputs.prompt_embeds
         self.token_ids = array("I", inputs.prompt_ids)  # and the output, as far as the host has seen it

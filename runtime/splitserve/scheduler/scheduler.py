@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from splitserve.cache.kv import KvCache
 from splitserve.options import SchedulerOptions
 from splitserve.protocol.messages import Finish, ModelInfo, Output, Submit
+from splitserve.scheduler.adapters import AdapterSlots
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.guides import Guides, Prepared, Refusal
@@ -35,11 +36,12 @@ class Scheduler:
         self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
+        self.adapters = AdapterSlots(capacity.num_adapter_slots)
         self.is_paused = False
         self._capacity = capacity
         self._transfers = transfers
         self._guides = guides
-        self._seats = Seats(capacity.num_rows, self.cache)
+        self._seats = Seats(capacity.num_rows, self.cache, self.adapters)
         self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.counters)
         self._requests: dict[RequestKey, Request] = {}
         self._in_flight: deque[Batch] = deque()
@@ -72,8 +74,11 @@ class Scheduler:
         except InvalidRequestError as error:
             self._refuse(frontend, submit, 400, str(error))
             return
+        request.adapter = self.adapters.offered.get(submit.request.adapter)
         if request.key in self._requests:
             self._refuse(frontend, submit, 400, f"rid: attempt {submit.attempt} of {submit.rid!r} is already running")
+        elif submit.request.adapter and request.adapter is None:
+            self._refuse(frontend, submit, 503, "this engine does not hold the request's adapter")
         elif not self.waiting.has_room_for(request):
             message = f"the queue is full with {len(self.waiting)} requests; try again later"
             self._refuse(frontend, submit, 503, message, is_busy=True)

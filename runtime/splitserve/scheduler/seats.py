@@ -1,9 +1,10 @@
-"""Who holds which row and pages, and when they come back."""
+"""Who holds which row, pages and adapter slot, and when they come back."""
 
 from collections.abc import Iterable
 
 from splitserve.cache.kv import KvCache
 from splitserve.cache.pool import PoolCorruptedError
+from splitserve.scheduler.adapters import AdapterSlots
 from splitserve.scheduler.request import Request, Seat
 
 MAX_HEADROOM_TOKENS = 256
@@ -11,7 +12,8 @@ GROWTH_TOKENS = 128
 
 
 class Seats:
-    def __init__(self, num_rows: int, cache: KvCache) -> None:
+    def __init__(self, num_rows: int, cache: KvCache, adapters: AdapterSlots) -> None:
+        self.adapters = adapters
         self.num_retired_steps = 0
         self.max_taken = num_rows
         self._cache = cache
@@ -47,7 +49,8 @@ class Seats:
         allocation = self._cache.allocate(request.cache_key, num_spare_pages)
         if allocation is None:
             return None
-        request.seat = Seat(self._free_rows.pop(), allocation, request.extras)
+        adapter = None if request.adapter is None else self.adapters.take(request.adapter)
+        request.seat = Seat(self._free_rows.pop(), allocation, request.extras, adapter)
         request.num_scheduled_tokens = allocation.prefix.depth * self._cache.page_size
         request.num_granted_pages = request.max_steady_tokens = 0
         return request.seat
@@ -91,9 +94,13 @@ class Seats:
             seat = self._leaving.pop(request)
             self._free_rows.append(seat.row)
             self._cache.release(seat.allocation)
+            if seat.adapter is not None:
+                self.adapters.release(seat.adapter)
             request.seat = None
 
     def check_idle(self) -> None:
         if len(self._free_rows) != self._num_rows:
             raise PoolCorruptedError(f"{len(self._free_rows)} of {self._num_rows} rows are free, with no request left")
+        if not self.adapters.is_idle:
+            raise PoolCorruptedError("an adapter's slot is in use, with no request left")
         self._cache.check_idle()

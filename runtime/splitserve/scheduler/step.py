@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 from splitserve.cache.groups import CacheGroup
 from splitserve.protocol.messages import Inspection, PromptRecords, Sampling, Shaping
+from splitserve.scheduler.adapters import SlottedAdapter
 from splitserve.scheduler.guides import Guide
 
 
@@ -26,6 +27,7 @@ class Capacity:
     context_length: int  # the most tokens in a row, the sampled ones included
     page_size: int
     groups: tuple[CacheGroup, ...]
+    num_adapter_slots: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,7 @@ class RowSetup(NamedTuple):
     num_computed_tokens: int  # fewer than `len(token_ids)`
     sampling: Sampling
     extras: RowExtras | None = None
+    adapter: SlottedAdapter | None = None  # the runner fills the slot, unless it has that adapter there
 
 
 class PageGrant(NamedTuple):

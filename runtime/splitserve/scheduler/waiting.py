@@ -61,6 +61,10 @@ class WaitingQueue:
         overdue = list(islice(self._line, 1)) if self._num_overtakes >= MAX_OVERTAKES else []
         return list(dict.fromkeys([*begun, *overdue, *ordered]))
 
+    def may_be_overtaken(self, request: Request) -> bool:
+        """Whether others may go first, while this one waits for something that they do not need."""
+        return request in self._line and (self._num_overtakes < MAX_OVERTAKES or request is not next(iter(self._line)))
+
     def park(self, request: Request) -> None:
         self._num_tokens_of[request] = len(request.token_ids)
         self.num_tokens += len(request.token_ids)
