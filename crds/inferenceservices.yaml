@@ -108,11 +108,50 @@ spec:
                     - claimName
                     type: object
                     description: Keeps downloads and compiled kernels between pods.
+                  adapters:
+                    items:
+                      properties:
+                        uri:
+                          description: 'Where the weights are: hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH.'
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH, with no
+                              .. in it
+                            rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+(/[-A-Za-z0-9_./]+[.]gguf)?)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
+                              && !(self + '/').contains('/../')
+                        revision:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          description: The hub branch, tag or commit.
+                        name:
+                          description: What requests call it.
+                          maxLength: 128
+                          pattern: ^[A-Za-z0-9_][-A-Za-z0-9_./]*$
+                          type: string
+                        pinned:
+                          description: Never evict it from the device.
+                          type: boolean
+                      required:
+                      - uri
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: revision applies only to an hf:// URI
+                        rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                    maxItems: 100
+                    type: array
+                    description: LoRA adapters. Once the field is there, even as an empty list, edits of it replace no pod.
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                 required:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - message: revision applies only to an hf:// model
+                - message: revision applies only to an hf:// URI
                   rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
                 description: The model to serve.
               runtime:

@@ -26,10 +26,11 @@ class AdapterTiles(NamedTuple):
     expand_tokens: int
     block_outputs: int
     block_slots: int
+    expand_warps: int
 
 
 # By the most tokens that they are for.
-TILES = {512: AdapterTiles(32, 256, 8, 64, 128, 8), 2**31: AdapterTiles(64, 128, 4, 64, 128, 1)}
+TILES = {512: AdapterTiles(32, 256, 8, 64, 128, 8, 8), 2**31: AdapterTiles(64, 128, 4, 32, 128, 1, 4)}
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -239,7 +240,8 @@ def add_adapters(
         NUM_SPLITS=tiles.num_splits,
         TOKENS=tiles.expand_tokens,
         OUTPUTS=block_outputs,
-        SLOTS=tiles.block_slots,
+        SLOTS=tiles.block_slots if inputs.element_size() == 2 else 1,  # float32 has no products to waste
+        num_warps=tiles.expand_warps,
         **chained(),
     )
     return results

@@ -153,7 +153,7 @@ def test_the_offline_engine_loads_and_unloads(tiny_model, adapters):
 def router(stack, workers, tmp_path):
     def declare(**paths):
         sources = tuple(AdapterSource(name, str(path)) for name, path in paths.items())
-        state = ServiceState(workers=tuple(WorkerAddress(url=each.url) for each in workers), adapters=sources)
+        state = ServiceState(workers=tuple(WorkerAddress(url=each.url) for each in workers), adapters={"": sources})
         (tmp_path / "draft").write_bytes(msgspec.json.encode(state))
         (tmp_path / "draft").replace(tmp_path / "service.json")
 
@@ -195,6 +195,7 @@ def test_declared_adapters_change_live_and_a_stream_keeps_its_own_through_a_drai
 
     router.declare(tone=adapters["uneven"], broken=tmp_path / "absent")
     wait_until(lambda: "cannot be loaded" in ask(router, "broken", [1]).text, "all have tried")
+    assert "'broken' cannot be loaded" in router.http.get("/report").json()["adapter_problems"][""]
     assert ask(router, "other", [1]).status_code == 400
     workers[1].server.process.send_signal(signal.SIGTERM)
     assert workers[1].server.wait_exit() == 0

@@ -19,8 +19,10 @@ import psutil
 import pytest
 import yaml
 
+from servers import generate_body
 from service_resources import service_resource
 from splitserve_operator.local.machine import Machine
+from tiny_adapters import is_greedy_by_peft, write_adapter
 from tiny_models import distinct_ids, reference_greedy
 
 ROOT = Path(__file__).parents[2]
@@ -92,6 +94,18 @@ def up(tmp_path, tiny_model):
     for each in started:
         each.process.terminate()
         each.process.wait(timeout=60)
+
+
+def test_it_serves_the_resources_adapters(up, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    adapter, prompt_ids = write_adapter(tiny_model, model / "tone"), distinct_ids(80)
+    adapters = [{"name": "tone", "uri": f"file://{adapter}"}]
+    running = up(model={"uri": f"file://{model}", "adapters": adapters}, prefill=None)
+    running.wait_until_serving()
+    request = generate_body(prompt_ids, max_new_tokens=8) | {"lora_path": "tone"}
+    answer = httpx.post(f"{running.url}/generate", json=request, timeout=240).raise_for_status().json()
+    assert is_greedy_by_peft(tiny_model, adapter, prompt_ids, answer["output_ids"])
+    assert running.check_answer(tiny_model) == 0
 
 
 def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):

@@ -59,6 +59,7 @@ class SimulatedCluster(MemoryCluster):
         self.after_each_action = lambda action: None
         self.branch_head = "a" * 40  # None while the hub is away
         self.missing_apis = ()
+        self.adapter_problems = {}
         self.router_failure = self._failing_since = None
         self.loads = {}
         self.last_request_at = None
@@ -111,6 +112,7 @@ class SimulatedCluster(MemoryCluster):
             round=trial.round,
             canary=score(10 * (FAULTY_IMAGE in images), 0.03 if SLOW_IMAGE in images else 0.011),
             others=score(0, 0.01),
+            adapter_problems=self.adapter_problems,
         )
 
     def pods(self, role=None):

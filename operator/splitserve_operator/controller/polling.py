@@ -106,4 +106,6 @@ class Poller:
 
 def _gist(reports: Reports) -> object:
     """What should not wait for the next regular look."""
-    return reports.failure, [(each.probes, each.round, each.quiet_s == 0, each.transports) for each in reports.latest]
+    return reports.failure, [
+        (each.probes, each.round, each.quiet_s == 0, each.transports, each.adapter_problems) for each in reports.latest
+    ]

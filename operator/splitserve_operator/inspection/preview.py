@@ -23,6 +23,7 @@ class Gpus(NamedTuple):
 _WITHOUT_RESTART: dict[str, Any] = {
     **dict.fromkeys(("rollout", "idle", "monitoring", "paused"), True),
     **{role: {"autoscaling"} for role in WORKER_ROLES},
+    "model": {"adapters"},
     "network": {"isolate", "gateway_ref"},
 }
 

@@ -15,7 +15,7 @@ from splitserve_operator.manifests import Manifest, label_of
 from splitserve_operator.objects.router import state_in
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
-from splitserve_operator.objects.workers import SLOT_LABEL
+from splitserve_operator.objects.workers import SLOT_LABEL, adapter_sources
 from splitserve_operator.resource.options import router_options
 from splitserve_operator.resource.spec import ServiceSpec
 
@@ -31,7 +31,8 @@ class Launcher:
         for key, value in secret["stringData"].items():
             (state_folder / key).write_text(value)
         (config_map,) = cluster.of_kind("ConfigMap")
-        self._state = ServiceState(served_model_name=state_in(config_map).served_model_name)
+        adapters = {"": adapter_sources(spec.model, spec.model.location.rstrip("/"))}  # here workers have no revision
+        self._state = ServiceState(served_model_name=state_in(config_map).served_model_name, adapters=adapters)
 
     def start_worker(self, pod: Manifest) -> Process:
         container, port = pod["spec"]["containers"][0], claim_port()

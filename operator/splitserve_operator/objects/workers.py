@@ -5,13 +5,14 @@ import dataclasses
 from typing import Any
 
 from splitserve.options import ServeOptions, from_mapping, to_argv
+from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL
 from splitserve_operator.manifests import GROUP, KUEUE_GROUP, Manifest, dig, digest, label_of, name_of
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION, WORKER_API_KEY
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
 from splitserve_operator.resource.options import role_options
-from splitserve_operator.resource.spec import ModelSpec, PodSetSpec, RdmaSpec, WorkerRole
+from splitserve_operator.resource.spec import AdapterSpec, ModelSpec, PodSetSpec, RdmaSpec, WorkerRole
 
 ENGINE_PORT = 30001
 BOOTSTRAP_PORT = 8998
@@ -44,7 +45,7 @@ def intent_of(service: Service, role: WorkerRole) -> Manifest:
         "scheduling": spec.scheduling.to_json(),
     }
     return {
-        "model": spec.model.to_json(),
+        "model": {field: value for field, value in spec.model.to_json().items() if field != "adapters"},
         "runtime": {field: value for field, value in spec.runtime.to_json().items() if field != "options"},
         "options": role_options(spec, role),
         "pod": spec.roles[role].pod.to_json(),
@@ -184,6 +185,17 @@ def _with_rdma(workload: Workload, rdma: RdmaSpec) -> Workload:
         annotations={"k8s.v1.cni.cncf.io/networks": rdma.attachment} if rdma.attachment else {},
         env=[*workload.env, no_tcp] if rdma.required else workload.env,
     )
+
+
+def adapter_sources(model: ModelSpec, mount_path: str = _MODEL_FOLDER) -> tuple[AdapterSource, ...]:
+    """The model's adapters, as a worker finds them."""
+
+    def path_of(adapter: AdapterSpec) -> str:
+        if adapter.scheme in ("hf", "s3"):
+            return adapter.uri.removeprefix("hf://")
+        return mount_path + adapter.uri.removeprefix(model.mounted_uri)
+
+    return tuple(AdapterSource(each.name, path_of(each), each.pinned, each.revision) for each in model.adapters or ())
 
 
 def _model_source(model: ModelSpec) -> tuple[str, list[Mount]]:

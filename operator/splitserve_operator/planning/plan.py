@@ -13,6 +13,7 @@ from splitserve_operator.objects.router import state_in, state_map
 from splitserve_operator.objects.service import Service, secret_name
 from splitserve_operator.objects.workers import revision_of
 from splitserve_operator.planning.actions import Action, Apply
+from splitserve_operator.planning.adapters import declared_adapters
 from splitserve_operator.planning.drift import converge
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem
@@ -48,7 +49,8 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
 
     actions: list[Action] = []
     config_map = observed.child(resource, "ConfigMap", name_of(resource))
-    served_name = state_in(config_map).served_model_name
+    told = state_in(config_map)
+    served_name, in_force = told.served_model_name, None
     try:
         service = Service(resource, checked_spec(resource, settings), settings)
     except InvalidResource as error:
@@ -57,14 +59,19 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
     else:
         is_vetted = _is_vetted(service, rollouts, standing)
         actions, spec_problem = _apply_spec(service, observed, rollouts, secret_uid, is_vetted=is_vetted)
-        other_problem = missing_api(service, observed)
+        other_problem, in_force = missing_api(service, observed), None if is_paused else service
         served_name = served_name if served_name and (is_paused or not is_vetted) else service.served_model_name
     if observed.refused:
         spec_problem = Problem("Refused", observed.refused[0].message, patience_s=0)
 
     # From here on only the PodSets count, so traffic, scaling and repairs go on while the spec is paused or invalid.
     if secret and rollouts:
-        state = ServiceState(served_model_name=served_name, trial=trial.for_routers(), is_idle=standing.is_idle)
+        state = ServiceState(
+            served_model_name=served_name,
+            trial=trial.for_routers(),
+            is_idle=standing.is_idle,
+            adapters=declared_adapters(told.adapters, in_force, rollouts),
+        )
         actions = [*converge(state_map(resource, state), config_map), *actions]
         actions += _move_pods(rollouts, observed, actions, may_make_room=not (is_paused or trial.has_failed_probe))
     idle = standing.has_served and is_idle(resource, standing.idle_rule, observed, was_idle=standing.is_idle)

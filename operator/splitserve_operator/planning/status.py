@@ -17,6 +17,7 @@ from splitserve_operator.manifests import (
 )
 from splitserve_operator.objects.router import ROUTER, service_url
 from splitserve_operator.objects.service import part_name
+from splitserve_operator.planning.adapters import adapter_problems
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem, diagnose
 from splitserve_operator.planning.rollout import Rollout
@@ -119,6 +120,7 @@ def _problems(observed: Observed, findings: Findings, deployment: Manifest) -> I
         yield Problem("Refused", f"the router's pods cannot be created: {failure.get('message')}", 0)
     if findings.other_problem:
         yield findings.other_problem
+    yield from adapter_problems(observed, rollouts)
     if (
         findings.needs_reports
         and observed.reports.failure

@@ -5,10 +5,11 @@ from typing import Any
 
 from splitserve.errors import OptionError
 from splitserve.options import MetricsOptions, RequestLogOptions, ServeOptions, from_mapping, to_argv
+from splitserve.options.adapters import AdapterOptions
 from splitserve.options.parsing import canonical_name, checked_value
 from splitserve_operator.resource.errors import InvalidResource
 from splitserve_operator.resource.schema import seconds_of
-from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
+from splitserve_operator.resource.spec import AdapterSpec, ServiceSpec, WorkerRole
 
 _ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions) for field in fields(group)}
 _ABOUT_CLIENTS.add("sse_keep_alive_interval")
@@ -18,6 +19,7 @@ _OWNED_BY_OPERATOR = {
     "model_path": "use spec.model.uri",
     "revision": "use spec.model.revision",
     "disable_weight_updates": "a pod's weights are always those of spec.model",
+    "lora_paths": "use spec.model.adapters",
     "served_model_name": "use spec.model.name",
     "device": "use spec.runtime.accelerator",
     "base_gpu_id": "each worker is given its GPU",
@@ -47,11 +49,14 @@ def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
         if "drain_timeout" in given:
             raise InvalidResource(("spec", "rollout", "drainTimeout"), "is also set as the option drain-timeout")
         given["drain_timeout"] = seconds_of(spec.rollout.drain_timeout)
+    if spec.model.adapters is not None:
+        given["enable_lora"] = True
     try:
-        from_mapping(ServeOptions, given | {"model_path": spec.model.uri})
+        options = from_mapping(ServeOptions, given | {"model_path": spec.model.uri})
     except OptionError as error:
         section = role if spec.roles[role].options else "runtime"
         raise InvalidResource(("spec", section, "options"), str(error)) from None
+    _check_room(spec.model.adapters or [], options.adapters)
     return {name: checked_value(ServeOptions, name, given[name]) for name in sorted(given.keys() - _ABOUT_CLIENTS)}
 
 
@@ -62,6 +67,14 @@ def router_options(spec: ServiceSpec) -> dict[str, Any]:
     if spec.idle:
         own["worker_wait_timeout"] = seconds_of(spec.idle.wake_timeout)
     return own | {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS}
+
+
+def _check_room(adapters: list[AdapterSpec], options: AdapterOptions) -> None:
+    path = ("spec", "model", "adapters")
+    if len(adapters) > options.max_loaded_loras:
+        raise InvalidResource(path, f"there are {len(adapters)}, and max-loaded-loras is {options.max_loaded_loras}")
+    if sum(adapter.pinned for adapter in adapters) >= (num_slots := options.max_loras_per_batch):
+        raise InvalidResource(path, f"the pinned ones leave no slot for others, as max-loras-per-batch is {num_slots}")
 
 
 def _by_canonical_name(options: dict[str, Any], section: str) -> dict[str, Any]:

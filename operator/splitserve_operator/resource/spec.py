@@ -21,8 +21,10 @@ _HUB_PATTERN = "hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.
 URI_PATTERN = f"^({_HUB_PATTERN}|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$"
 URI_FORMS = "hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH"
 URI_ADVICE = f"must be {URI_FORMS}, with no .. in it"
+ADAPTER_NAME_PATTERN = "^[A-Za-z0-9_][-A-Za-z0-9_./]*$"
+MAX_ADAPTERS = 100
 COUNT_ADVICE = "replicas and autoscaling exclude each other, or Git and the autoscaler would undo each other's work"
-REVISION_ADVICE = "revision applies only to an hf:// model"
+REVISION_ADVICE = "revision applies only to an hf:// URI"
 
 
 class NameRef(Schema):
@@ -37,7 +39,7 @@ class CacheSpec(Schema):
     claim_name: Text = Field(description="A claim that all workers can write to.")
 
 
-class ModelSpec(Schema):
+class Located(Schema):
     model_config = ConfigDict(
         json_schema_extra=cel("!has(self.revision) || self.uri.startsWith('hf://')", REVISION_ADVICE)
     )
@@ -47,15 +49,6 @@ class ModelSpec(Schema):
         json_schema_extra=cel(f"self.matches('{URI_PATTERN}') && !(self + '/').contains('/../')", URI_ADVICE),
     )
     revision: Text | None = Field(default=None, description="The hub branch, tag or commit.")
-    name: Text | None = Field(
-        default=None,
-        description="The model's name in the API. Default: the hub repository, or else the service's name.",
-    )
-    secret_ref: NameRef | None = Field(
-        default=None,
-        description="A Secret whose entries become the workers' environment, such as HF_TOKEN. Its ca.crt is trusted.",
-    )
-    cache: CacheSpec | None = Field(default=None, description="Keeps downloads and compiled kernels between pods.")
 
     @field_validator("uri")
     @classmethod
@@ -77,6 +70,46 @@ class ModelSpec(Schema):
     @property
     def location(self) -> str:
         return self.uri.partition("://")[2]
+
+
+class AdapterSpec(Located):
+    name: str = Field(pattern=ADAPTER_NAME_PATTERN, max_length=128, description="What requests call it.")
+    pinned: bool = Field(default=False, description="Never evict it from the device.")
+
+
+class ModelSpec(Located):
+    name: Text | None = Field(
+        default=None,
+        description="The model's name in the API. Default: the hub repository, or else the service's name.",
+    )
+    secret_ref: NameRef | None = Field(
+        default=None,
+        description="A Secret whose entries become the workers' environment, such as HF_TOKEN. Its ca.crt is trusted.",
+    )
+    cache: CacheSpec | None = Field(default=None, description="Keeps downloads and compiled kernels between pods.")
+    adapters: Annotated[list[AdapterSpec], Field(max_length=MAX_ADAPTERS)] | None = Field(
+        default=None,
+        description="LoRA adapters. Once the field is there, even as an empty list, edits of it replace no pod.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        names = [adapter.name for adapter in self.adapters or ()]
+        for adapter in self.adapters or ():
+            if names.count(adapter.name) > 1:
+                raise ValueError(f"two adapters are named {adapter.name!r}")
+            if adapter.scheme in ("pvc", "file") and not f"{adapter.uri}/".startswith(f"{self.mounted_uri}/"):
+                raise ValueError(
+                    f"the adapter {adapter.name!r} is on a volume that the workers do not mount; "
+                    "put it on the model's claim or in its folder, or use hf:// or s3://"
+                )
+        return self
+
+    @property
+    def mounted_uri(self) -> str:
+        """What workers mount for a model on a volume."""
+        return f"pvc://{self.location.partition('/')[0]}" if self.scheme == "pvc" else self.uri.rstrip("/")
 
 
 class RuntimeSpec(Schema):

@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 class Adapters:
     def __init__(self, pool: EnginePool) -> None:
         self._pool = pool
-        self._declared: tuple[AdapterSource, ...] | None = None
+        self._declared: Mapping[str, tuple[AdapterSource, ...]] = {}
         self._told: set[EngineLink] = set()
         pool.subscribe(self._tell_engines)
 
@@ -62,10 +62,10 @@ class Adapters:
             return AdapterOutcome(False, str(error), self.loaded)
         return AdapterOutcome(True, "", self.loaded)
 
-    def declare(self, sources: tuple[AdapterSource, ...] | None) -> None:
-        """Have every engine hold these, and each that comes later. With None the service has no say."""
-        if sources is not None and sources != self._declared:
-            self._declared = sources
+    def declare(self, by_revision: Mapping[str, tuple[AdapterSource, ...]]) -> None:
+        """Have a revision's engines hold these, and each that comes later. Those of others are left as they are."""
+        if by_revision != self._declared:
+            self._declared = by_revision
             self._told.clear()
             self._tell_engines()
 
@@ -96,14 +96,15 @@ class Adapters:
         return holders
 
     def _is_known(self, name: str) -> bool:
-        is_declared = any(source.lora_name == name for source in self._declared or ())
+        is_declared = any(source.lora_name == name for sources in self._declared.values() for source in sources)
         return is_declared or any(name in link.info.adapters.named for link in self._pool.links)
 
     def _tell_engines(self) -> None:
-        if self._declared is not None:
+        if self._declared:
             links = set(self._pool.links)
             for link in links - self._told:
-                link.call(DeclareAdapters(self._declared))
+                if link.revision in self._declared:
+                    link.call(DeclareAdapters(self._declared[link.revision]))
             self._told = links
 
 

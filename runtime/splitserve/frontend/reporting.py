@@ -2,10 +2,13 @@
 
 import time
 
+from splitserve.credentials import hide_credentials
 from splitserve.frontend.service import Frontend
 from splitserve.protocol.report import Load, RouterReport
 from splitserve.routing.kv_probe import KvProbes
 from splitserve.routing.link import EngineLink
+
+MAX_PROBLEM_CHARS = 1000
 
 
 class Reporter:
@@ -25,6 +28,7 @@ class Reporter:
             canary=trials.canary,
             others=trials.others,
             transports=_transports(links),
+            adapter_problems=_adapter_problems(links),
         )
 
 
@@ -36,6 +40,14 @@ def _load(links: list[EngineLink], role: str) -> Load:
             (status.num_used_tokens + status.num_queued_tokens) / info.max_total_num_tokens for status, info in engines
         ),
     )
+
+
+def _adapter_problems(links: list[EngineLink]) -> dict[str, str]:
+    problems = sorted((link.revision, *item) for link in links for item in link.info.adapters.problems.items())
+    return {
+        revision: hide_credentials(f"the adapter {name!r} cannot be loaded: {problem}")[:MAX_PROBLEM_CHARS]
+        for revision, name, problem in problems
+    }
 
 
 def _transports(links: list[EngineLink]) -> dict[str, str]:

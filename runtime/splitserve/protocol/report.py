@@ -57,3 +57,4 @@ class RouterReport(msgspec.Struct, frozen=True, kw_only=True):
     canary: Score = msgspec.field(default_factory=Score)
     others: Score = msgspec.field(default_factory=Score)
     transports: dict[str, str] = {}  # those that decode engines mostly get KV by, each with why no better one works
+    adapter_problems: dict[str, str] = {}  # by revision: why one of its declared adapters is not loaded

@@ -39,4 +39,4 @@ class ServiceState(msgspec.Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerAddress, ...] = ()  # empty in a ConfigMap, since there the router watches the pods
     trial: Trial = Trial()
     is_idle: bool = False  # it has no workers until a request waits for one
-    adapters: tuple[AdapterSource, ...] | None = None  # for every worker to hold; None leaves them as they are
+    adapters: dict[str, tuple[AdapterSource, ...]] = {}  # for the workers to hold, by their revision
