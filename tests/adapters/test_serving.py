@@ -167,8 +167,8 @@ def holds(worker, name):
     return worker.server.http.get(f"/v1/models/tiny:{name}").status_code == 200
 
 
-def test_requests_go_only_to_workers_that_hold_their_adapter(router, workers, tiny_model, adapters):
-    prompt, path = distinct_ids(50, 5), adapters["wide"]
+def test_requests_go_only_to_workers_that_hold_their_adapter(router, workers, tiny_model, tmp_path):
+    prompt, path = distinct_ids(50, 5), write_adapter(tiny_model, tmp_path / "tone", seed=11)
     load(workers[2].server, "tone", path)
     for _ in range(3):
         reply = ask(router, "tone", prompt).json()
@@ -185,7 +185,8 @@ def test_requests_go_only_to_workers_that_hold_their_adapter(router, workers, ti
 def test_declared_adapters_change_live_and_a_stream_keeps_its_own_through_a_drain_and_a_kill(
     router, workers, tiny_model, adapters, tmp_path
 ):
-    prompt, path = distinct_ids(50, 9), shutil.copytree(adapters["wide"], tmp_path / "tone")
+    prompt, path = distinct_ids(50, 9), tmp_path / "tone"
+    write_adapter(tiny_model, path, seed=12)
     router.declare(tone=path, other=adapters["small"])
     wait_until(lambda: all(holds(each, "other") for each in workers), "all have loaded both")
     assert "spec.model.adapters" in unload(router, "tone").json()["error_message"]

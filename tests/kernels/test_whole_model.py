@@ -2,6 +2,7 @@ import dataclasses
 
 from logit_rig import LogitRig, transformers_logits, worst_error
 from splitserve_kernels.suite import triton_suite
+from tiny_adapters import ALL_LINEAR, peft_logits, write_adapter
 from tiny_models import distinct_ids, write_tiny_model
 
 
@@ -13,3 +14,14 @@ def test_the_kernels_together_match_transformers(tmp_path):
     answers = rig.generate(prompts, 3)
     expected = transformers_logits(model_path, prompts, answers, device=rig.device)
     assert worst_error([answer.logits for answer in answers], expected) < 1e-4
+
+
+def test_the_kernels_together_match_peft(tmp_path):
+    model_path = write_tiny_model(tmp_path / "model", num_hidden_layers=1)
+    adapter = write_adapter(model_path, tmp_path / "adapter", target_modules=ALL_LINEAR)
+    kernels = dataclasses.replace(triton_suite(), warm_up_sizes=())
+    rig = LogitRig(model_path, kernels, max_total_tokens=256, lora_paths=[adapter], max_loras_per_batch=1)
+    prompts = [distinct_ids(9), distinct_ids(5, 1)]
+    answers = rig.generate(prompts, 2, [{}, {"adapter": rig.digests[adapter]}])
+    expected = map(peft_logits, [model_path] * 2, [None, adapter], prompts, [answer.token_ids for answer in answers])
+    assert worst_error([answer.logits.cpu() for answer in answers], list(expected)) < 1e-4
