@@ -10,6 +10,7 @@ from splitserve_kernels.linear_tiles import is_tuned_device
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.matvec import MatvecTiles
 from splitserve_kernels.quantized import FP8, RUN_CHANNELS, Quantized
+from splitserve_kernels.tuning import by_count
 
 
 class Fp8Tiles(MatmulTiles):
@@ -24,6 +25,13 @@ MAX_UNROUNDED_TOKENS = 16
 MAX_FUSED_TOKENS = 256
 MAX_SPLITS = 8
 FP8_TILES = (Fp8Tiles(64, 64, 256, 4, 5), Fp8Tiles(64, 128, 128, 4, 6), Fp8Tiles(128, 128, 128, 4, 5))
+FUSED_TILES = {
+    16: MatmulTiles(16, 64, 256, 4, 4),
+    32: MatmulTiles(32, 128, 128, 8, 4),
+    64: MatmulTiles(64, 128, 128, 8, 4),
+    128: MatmulTiles(128, 128, 128, 8, 4),
+    256: MatmulTiles(256, 128, 64, 8, 3),
+}
 
 
 def choose_quantized_tiles(weight: Quantized, inputs: torch.Tensor, gated: bool, has_bias: bool) -> QuantizedTiles:
@@ -61,7 +69,7 @@ def _fp8_tiles(num_rows: int, num_tokens: int, gated: bool) -> Fp8Tiles:
 @functools.cache
 def _fused_tiles(num_rows: int, num_tokens: int, is_tuned: bool) -> MatmulTiles:
     """Elsewhere than on the tuned device, they stay within the 99 KiB of shared memory that every GPU has."""
-    tiles = MatmulTiles(min(num_tokens, 128), 128, 128, 8, 4) if is_tuned else MatmulTiles(32, 64, 64, 4, 3)
+    tiles = by_count(FUSED_TILES, num_tokens) if is_tuned else MatmulTiles(32, 64, 64, 4, 3)
     num_programs = num_multiprocessors() * (2 if num_tokens <= 64 else 1)
     return tiles._replace(num_splits=min(max(num_programs // _num_tiles(tiles, num_rows, num_tokens), 1), MAX_SPLITS))
 
