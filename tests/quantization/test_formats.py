@@ -73,8 +73,9 @@ def test_fp8_blocks_match_transformers_own_quantizer(device, tmp_path):
     def quantize(tensors):
         for name in [name for name in tensors if name.endswith("proj.weight")]:
             tensors.update(Fp8Quantize(owner).convert({name: [tensors[name]]}))
-            stored = {"weight": tensors[name], "weight_scale_inv": tensors[f"{name}_scale_inv"]}
-            dequantized.update(Fp8Dequantize(owner).convert(stored, name))
+            dequantized[name] = Fp8Dequantize(owner)._dequantize_one(
+                tensors[name], tensors[f"{name}_scale_inv"], output_dtype=torch.float32
+            )
 
     folder = edit_checkpoint(
         shutil.copytree(source, tmp_path / "fp8"), quantize, **json.loads(config.to_json_string(False))
