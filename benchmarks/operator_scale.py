@@ -1,7 +1,7 @@
 """The operator with hundreds of services, on a real API server: its reaction to an edit, its memory and its writes.
 
 It needs KUBECONFIG for a cluster that you can throw away, with no operator in it. No pod ever gets a node, so every
-service stays Stalled, and is looked at far more often than one that is Ready.
+service stays Stalled, and is looked at more often than one that is Ready.
 """
 
 import argparse
@@ -98,6 +98,7 @@ def measure(api: Api, namespace: str, operator: psutil.Process, port: int, num_s
     time.sleep(2 * RESYNC_S)
     after, cpu_s = count_requests(port), sum(operator.cpu_times()[:2]) - cpu_s
     num_pods = len(api.list("Pod", namespace))
+    api.use_cache("Pod", [namespace])  # or this script's own polling would keep the API server busy
     reactions_s = []
     for name in names[:: max(num_services // 20, 1)]:
         reactions_s.append(time_edit(api, namespace, name))

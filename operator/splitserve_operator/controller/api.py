@@ -3,6 +3,9 @@
 import functools
 import json
 import re
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -17,6 +20,7 @@ from splitserve_operator.manifests import API_VERSION, API_VERSIONS, CONTAINER, 
 FIELD_MANAGER = "splitserve"
 REQUEST_TIMEOUT_S = 10
 _PAGE_SIZE = 500
+_CACHE_IS_BEHIND = 504
 _KINDS = (
     API_VERSIONS
     | OPTIONAL_API_VERSIONS
@@ -34,6 +38,9 @@ class ApiError(StartupError):
 class Api:
     def __init__(self) -> None:
         """Connect with the pod's service account or else the kubeconfig."""
+        self._newest: Counter[str] = Counter()  # by kind, the highest resourceVersion that was seen
+        self._cached_kinds: set[str] = set()
+        self._lock = threading.Lock()
         try:
             self._client = dynamic.DynamicClient(_load_credentials())
         except (config.ConfigException, ApiException, HTTPError) as error:
@@ -50,12 +57,30 @@ class Api:
         return self._find(f"{_collection(kind, namespace)}/{quote(name, safe='')}")
 
     def list(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Manifest]:
-        path, items, token = _collection(kind, namespace), [], None
-        while True:
-            page = self._request("get", path, limit=_PAGE_SIZE, _continue=token, **selectors)
-            items += [{"apiVersion": _KINDS[kind], "kind": kind} | item for item in page["items"]]
-            if not (token := page["metadata"].get("continue")):
-                return items
+        """It shows at least all that this client has written or heard of."""
+        header = {"apiVersion": _KINDS[kind], "kind": kind}
+        if kind in self._cached_kinds:
+            query = [("resourceVersion", self._newest[kind]), ("resourceVersionMatch", "NotOlderThan")]
+            try:
+                page = self._request("get", _collection(kind, namespace), query_params=query, **selectors)
+                return [header | item for item in page["items"]]
+            except ApiError as error:
+                if error.status != _CACHE_IS_BEHIND:
+                    raise
+        return [header | item for item in self._read_through(kind, namespace, selectors)]
+
+    def use_cache(self, kind: str, namespaces: Sequence[str | None], **selectors: str) -> None:
+        """From now on, list this kind from the API server's cache. Otherwise, it may decode a whole namespace for each.
+
+        The objects' versions are taken and not the list's, which a quiet kind's cache might never reach.
+        """
+        for item in (each for namespace in namespaces for each in self._read_through(kind, namespace, selectors)):
+            self.hear_of(kind, item["metadata"])
+        self._cached_kinds.add(kind)
+
+    def hear_of(self, kind: str, metadata: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._newest[kind] = max(self._newest[kind], int(metadata.get("resourceVersion") or 0))
 
     def create(self, manifest: Manifest) -> Manifest:
         return self._write("post", _collection(manifest["kind"], manifest["metadata"]["namespace"]), manifest)
@@ -72,11 +97,11 @@ class Api:
         """Fails with 409 if the object has changed since `manifest` was read."""
         metadata = {field: manifest["metadata"][field] for field in ("name", "namespace", "resourceVersion")}
         scale = {"apiVersion": "autoscaling/v1", "kind": "Scale", "metadata": metadata, "spec": {"replicas": replicas}}
-        self._write("put", f"{self._path(manifest)}/scale", scale)
+        self.hear_of(manifest["kind"], self._write("put", f"{self._path(manifest)}/scale", scale)["metadata"])
 
     def delete(self, manifest: Manifest) -> None:
         options = {"preconditions": {"uid": manifest["metadata"]["uid"]}, "propagationPolicy": "Background"}
-        self._request("delete", self._path(manifest), body=options)
+        self.hear_of(manifest["kind"], self._request("delete", self._path(manifest), body=options)["metadata"])
 
     def read_log(self, pod: Manifest, max_lines: int, *, is_previous: bool) -> str:
         query = [("container", CONTAINER), ("tailLines", max_lines), ("previous", str(is_previous).lower())]
@@ -85,6 +110,14 @@ class Api:
 
     def _path(self, manifest: Manifest) -> str:
         return f"{_collection(manifest['kind'], manifest['metadata']['namespace'])}/{name_of(manifest)}"
+
+    def _read_through(self, kind: str, namespace: str | None, selectors: Mapping[str, str]) -> Iterator[Manifest]:
+        token = None
+        while True:
+            page = self._request("get", _collection(kind, namespace), limit=_PAGE_SIZE, _continue=token, **selectors)
+            yield from page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return
 
     def _find(self, path: str) -> Manifest | None:
         try:
@@ -97,7 +130,9 @@ class Api:
     def _write(self, method: str, path: str, body: Manifest, **parameters: Any) -> Manifest:
         # Strict, or a misspelt field in a user's toleration or volume would be dropped without a word.
         query = [("fieldValidation", "Strict"), ("fieldManager", FIELD_MANAGER)]
-        return self._request(method, path, body=body, query_params=query, **parameters)
+        stored = self._request(method, path, body=body, query_params=query, **parameters)
+        self.hear_of(body["kind"], stored["metadata"])
+        return stored
 
     def _request(self, method: str, path: str, **parameters: Any) -> Manifest:
         return dict(json.loads(self._send(method, path, **parameters)))

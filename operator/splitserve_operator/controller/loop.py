@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import aiohttp
 
+from splitserve.protocol.service import SERVICE_LABEL
 from splitserve_operator.controller import metrics
 from splitserve_operator.controller.api import Api, ApiError
-from splitserve_operator.controller.observe import find_missing_apis
+from splitserve_operator.controller.observe import WATCHED_KINDS, find_missing_apis
 from splitserve_operator.controller.polling import Poller
 from splitserve_operator.controller.queue import Cause, Key, WorkQueue
 from splitserve_operator.controller.reconcile import Reconciler
@@ -27,9 +28,10 @@ class Controller:
         self.queue = WorkQueue(self._look_at)
         self._api = api
         self._reconciler = reconciler
-        self._namespaces = namespaces
+        self._scopes: Sequence[str | None] = namespaces or [None]
         self._resync_s = resync_s
         self._states: dict[Key, str] = {}
+        self._recheck_s: dict[Key, float] = {}  # of the Stalled ones
         # Compressed, a report could be of any size.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
@@ -39,7 +41,7 @@ class Controller:
 
     async def run(self) -> None:
         try:
-            while not await self._discover():  # noqa: ASYNC110
+            while not (await self._discover() and await self._catch_up()):  # noqa: ASYNC110
                 await asyncio.sleep(_DISCOVERY_RETRY_S)
             await asyncio.gather(self._resync(), *(self.queue.work() for _ in range(NUM_WORKERS)))
         finally:
@@ -51,6 +53,7 @@ class Controller:
     async def _look_at(self, key: Key, cause: Cause) -> float | None:
         reports = self._poller.reports(key)
         outcome = await asyncio.to_thread(self._reconciler.reconcile, key, reports, has_changed=cause > Cause.TIME)
+        recheck_s = self._recheck_s.pop(key, RECHECK_S)
         if state := self._states.pop(key, None):
             metrics.SERVICES.labels(state).dec()
         if outcome is None:
@@ -59,13 +62,29 @@ class Controller:
         self._states[key] = outcome.state
         metrics.SERVICES.labels(outcome.state).inc()
         self._poller.follow(key, outcome.report_urls, closely=outcome.needs_reports)
-        return RECHECK_S if outcome.needs_reports or outcome.state != "Ready" else None
+        if outcome.state == "Reconciling" or (outcome.needs_reports and outcome.report_urls):
+            return RECHECK_S
+        if outcome.state == "Ready":
+            return None
+        # What has stood still for a while is waiting for a person, and not for a timer.
+        self._recheck_s[key] = RECHECK_S if cause > Cause.DOUBT else min(2 * recheck_s, self._resync_s)
+        return self._recheck_s[key]
 
     async def _discover(self) -> bool:
         try:
             self._reconciler.missing_apis = await asyncio.to_thread(find_missing_apis, self._api)
         except ApiError as error:
             logger.warning("cannot find out which APIs the cluster has: %s", error)
+            return False
+        return True
+
+    async def _catch_up(self) -> bool:
+        """With all that the last holder of the Lease has written."""
+        try:
+            for kind in WATCHED_KINDS:
+                await asyncio.to_thread(self._api.use_cache, kind, self._scopes, label_selector=SERVICE_LABEL)
+        except ApiError as error:
+            logger.warning("cannot list the services' objects: %s", error)
             return False
         return True
 
@@ -86,6 +105,5 @@ class Controller:
             await self._discover()
 
     def _list_services(self) -> list[Key]:
-        scopes: Sequence[str | None] = self._namespaces or [None]
-        resources = (each for namespace in scopes for each in self._api.list("InferenceService", namespace))
+        resources = (each for namespace in self._scopes for each in self._api.list("InferenceService", namespace))
         return [Key(resource["metadata"]["namespace"], name_of(resource)) for resource in resources]

@@ -64,7 +64,7 @@ async def _operate(api: Api, lease: Lease, reconciler: Reconciler, options: Proc
     leading.add_done_callback(lambda _: stop.set())
     async with contextlib.aclosing(controller):
         await kopf.operator(
-            registry=_registry(controller.queue),
+            registry=_registry(api, controller.queue),
             settings=_kopf_settings(),
             standalone=True,
             clusterwide=not options.namespaces,
@@ -99,7 +99,7 @@ async def _claim_until(lease: Lease, *, is_held: bool) -> None:
         await asyncio.sleep(RENEW_PERIOD_S)
 
 
-def _registry(queue: WorkQueue) -> kopf.OperatorRegistry:
+def _registry(api: Api, queue: WorkQueue) -> kopf.OperatorRegistry:
     """`on.event` alone: kopf's other handlers would add annotations and finalizers to users' objects."""
     registry = kopf.OperatorRegistry()
 
@@ -107,7 +107,8 @@ def _registry(queue: WorkQueue) -> kopf.OperatorRegistry:
         is_edit = meta.get("generation") != status.get("observedGeneration")
         queue.add(Key(meta["namespace"], meta["name"]), Cause.EDIT if is_edit else Cause.CHANGE)
 
-    async def on_child(*, meta: kopf.Meta, **_: Any) -> None:
+    async def on_child(*, meta: kopf.Meta, resource: kopf.Resource, **_: Any) -> None:
+        api.hear_of(str(resource.kind), meta)
         if service := meta.labels.get(SERVICE_LABEL):
             queue.add(Key(meta["namespace"], service), Cause.CHANGE)
 

@@ -57,7 +57,7 @@ class Reconciler:
         """None for a service that is gone.
 
         When only time has passed, the last look may show that there is nothing to do. All that is done rests on a new
-        one, from the API server and not from a cache, so a plan always sees what the one before it did.
+        one, which is no older than this operator's last write, so a plan always sees what the one before it did.
         """
         if (last_seen := self._last_seen.pop(key, None)) and not has_changed:
             resource, *objects = msgspec.json.decode(last_seen)
