@@ -43,6 +43,19 @@ def test_the_longest_prefix_wins_until_its_worker_is_much_busier_or_has_evicted_
     assert chosen(service, background, workers) == 0
 
 
+def test_a_prefix_in_host_memory_is_worth_nearly_as_much_as_one_on_the_device(service, background):
+    workers = [service.add(), service.add()]
+    workers[0].cache(PROMPT[:512])
+    workers[1].cache(PROMPT[:960], is_on_host=True)
+    for worker in workers:
+        tell(service, worker, 1)
+    assert [chosen(service, background, workers) for _ in range(2)] == [1, 1]
+    workers[0].cache(PROMPT[:960])
+    tell(service, workers[0], 0)
+    tell(service, workers[0], 1)
+    assert [chosen(service, background, workers) for _ in range(2)] == [0, 0]
+
+
 def test_a_long_prompt_that_is_queued_counts_for_more_than_a_running_answer(service, background):
     workers = [service.add(), service.add()]
     tell(service, workers[1], 2)

@@ -1,14 +1,18 @@
 """Whatever happens in whichever order, every request ends as it would alone, and every page comes back."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from fake_runner import VOCAB_SIZE, reference_output, reference_records
 from scheduler_rig import Rig
 from splitserve.options import SchedulerOptions
+from splitserve.options.tiers import WritePolicy
 from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
+from stepped_tiers import SteppedTiers
 
 MAX_PROMPT_TOKENS = 20
 MAX_NEW_TOKENS = 16
@@ -48,6 +52,7 @@ arrivals = st.builds(
     priority=st.sampled_from([0, 0, 1, -5]),
 )
 MISHAPS = ["abort", "break transfer", "run device", "nothing", "offer pages", "offer pages", "take over"]
+MISHAPS += ["damage", "miss a deadline"]
 mishaps = st.tuples(st.sampled_from(MISHAPS), st.integers(0, 7))
 # Each round: what arrives, what goes wrong, and then how many pages each transfer moves and how many turns pass.
 rounds = st.tuples(st.lists(arrivals, max_size=3), mishaps, st.integers(0, 3), st.integers(0, 4))
@@ -63,6 +68,12 @@ def rigs(draw):
         options=SchedulerOptions(
             disable_radix_cache=draw(st.sampled_from([False, False, False, True])),
             schedule_policy=draw(st.sampled_from(["fcfs", "fcfs", "lpm", "dfs-weight", "lof"])),
+        ),
+        tiers=SteppedTiers(
+            num_blocks=draw(st.sampled_from([0, 0, 2, 7, 100])),
+            block_pages=draw(st.integers(1, 3)),
+            has_store=draw(st.booleans()),
+            hicache_write_policy=draw(st.sampled_from(get_args(WritePolicy))),
         ),
         num_pages=draw(st.lists(pool_sizes, min_size=1, max_size=2)),
         page_size=page_size,
@@ -124,6 +135,10 @@ def suffer(rig, mishap, choice, expected, disturbed):
         take_over(rig, expected, choice, is_patient=False)
     elif mishap == "run device" and rig.runner.queued:
         rig.runner.run_next()
+    elif mishap == "damage":
+        rig.tiers.store.damage(choice)
+    elif mishap == "miss a deadline":
+        rig.tiers.pass_deadlines()
 
 
 def expected_reason(submit, token_ids):
@@ -153,6 +168,12 @@ def test_every_request_ends_as_it_would_alone_and_no_page_is_lost(rig, script):
                 rig.transfers.advance(request)
         for _ in range(num_turns):
             rig.turn()
+            for _ in range(num_moves):
+                rig.tiers.run_job(mishap[1])
+        if mishap == ("nothing", 0) or num_turns == num_moves == 3:
+            take_over(rig, expected, 3, is_patient=False)
+            rig.run()
+            rig.scheduler.flush() if mishap[1] % 2 else rig.scheduler.cache.flush()  # so that later ones hit the tiers
     take_over(rig, expected, 3, is_patient=False)
     rig.run()
 
@@ -164,8 +185,10 @@ def test_every_request_ends_as_it_would_alone_and_no_page_is_lost(rig, script):
         else:
             assert answer.finish.reason == expected_reason(answer.submit, token_ids)
             assert answer.token_ids == token_ids
-            assert answer.cached_tokens.device + answer.cached_tokens.peer <= len(answer.submit.request.prompt_ids)
+            assert sum(astuple(answer.cached_tokens)) <= len(answer.submit.request.prompt_ids)
             if answer.submit.request.inspection:
                 assert_has_each_record_once(answer)
     assert rig.scheduler.cache.num_available_pages == rig.scheduler.cache.num_pages
     assert (len(rig.scheduler.waiting), rig.scheduler.waiting.num_tokens) == (0, 0)
+    rig.scheduler.flush()
+    assert (rig.scheduler.tiers.marks.whole().added, rig.tiers.status().num_host_tokens) == ([], 0)

@@ -113,6 +113,23 @@ class FakeWindow:
         return np.ndarray(shape, SLOT_TYPE, self.buffer, offset)
 
 
+class FakeHostPages:
+    def __init__(self, pools, num_pages):
+        self.num_pages, self._pools = num_pages, pools
+        self._pages = [np.zeros((num_pages, pool.shape[1]), SLOT_TYPE) for pool in pools]
+
+    def save(self, page_tables, host_page_ids):
+        for pool, pages, table in zip(self._pools, self._pages, page_tables, strict=True):
+            pages[host_page_ids] = pool[list(table)]
+
+    def load(self, page_tables, host_page_ids):
+        for pool, pages, table in zip(self._pools, self._pages, page_tables, strict=True):
+            pool[list(table)] = pages[host_page_ids]
+
+    def view(self, first_page, num_pages):
+        return [pages[first_page : first_page + num_pages].reshape(-1).view(np.uint8).data for pages in self._pages]
+
+
 class FakeRunner:
     """Also the `PageMemory` of its pool."""
 
@@ -157,6 +174,9 @@ class FakeRunner:
 
     def open_window(self, num_bytes):
         return FakeWindow(self.pools, np.zeros(num_bytes, np.uint8))
+
+    def open_host_pages(self, num_pages):
+        return FakeHostPages(self.pools, num_pages)
 
     def read_slots(self, page_tables, num_tokens):
         """What every group holds for the first tokens; they must agree."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from fake_runner import FakeRunner, draw, fake_capacity, fake_model, record_after, reference_slots
 from splitserve.options import SchedulerOptions
@@ -11,6 +12,7 @@ from splitserve.scheduler.guides import Guide, Prepared
 from splitserve.scheduler.request import Direction, RequestKey
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve.scheduler.transfers import Ended, Ready
+from stepped_tiers import SteppedTiers
 
 FRONTEND = b"frontend"
 HANDOFFS = {
@@ -172,12 +174,14 @@ class FakeGuides:
 
 
 class Rig:
-    def __init__(self, *, depth=2, options=None, num_adapter_slots=0, **capacity):
+    def __init__(self, *, depth=2, options=None, num_adapter_slots=0, tiers=None, **capacity):
         self.runner = FakeRunner(dataclasses.replace(fake_capacity(**capacity), num_adapter_slots=num_adapter_slots))
         self.transfers = FakeTransfers(self.runner)
         self.guides = FakeGuides()
         options = options or SchedulerOptions()
-        self.scheduler = Scheduler(self.runner.capacity, fake_model(), options, self.transfers, self.guides)
+        self.tiers = tiers or SteppedTiers(num_blocks=0)
+        make_tiers = partial(self.tiers.build, self.runner)
+        self.scheduler = Scheduler(self.runner.capacity, fake_model(), options, self.transfers, self.guides, make_tiers)
         self.answers = {}
         self.plans = []
         self._depth = depth
@@ -213,6 +217,7 @@ class Rig:
     def turn(self):
         """As the engine's loop does it. Returns whether there was a step to wait for."""
         self.scheduler.on_guides(self.guides.poll())
+        self.scheduler.on_tiers(self.scheduler.tiers.poll())
         self.scheduler.on_transfers(self.transfers.poll())
         if plan := self.scheduler.plan_step():
             self.plans.append(plan)
@@ -229,7 +234,8 @@ class Rig:
         """Until the engine would wait for good, by which time it must be idle."""
         for _ in range(max_turns):
             moved = [self.transfers.advance(request) for request in list(self.transfers.open)]
-            if not self.turn() and not any(moved) and not self._nudge_transfers():
+            moved.append(self.tiers.run_job())
+            if not self.turn() and not any(moved) and not self._nudge_transfers() and not self.tiers.has_work:
                 assert self.scheduler.is_idle
                 return
         raise AssertionError("the scheduler goes round in circles")

@@ -108,9 +108,10 @@ class ScriptedWorker:
         self._has_begun_drain = self.is_draining = True
         self.send(self._frontend, self._info())
 
-    def cache(self, token_ids, *, is_evicted=False):
+    def cache(self, token_ids, *, is_evicted=False, is_on_host=False):
         marks = marks_of(b"", array("I", token_ids), range(len(token_ids) // BLOCK_TOKENS))
-        self.send(self._frontend, messages.PrefixChanges(**{"removed" if is_evicted else "added": marks}))
+        changes = messages.HostPrefixChanges if is_on_host else messages.PrefixChanges
+        self.send(self._frontend, changes(**{"removed" if is_evicted else "added": marks}))
 
     def die(self):
         """What was emitted is still delivered."""

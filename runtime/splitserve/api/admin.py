@@ -34,6 +34,15 @@ def control_routes(control: Control) -> APIRouter:
             return PlainTextResponse(f"Cache not flushed: {error}\n", error.status_code)
         return PlainTextResponse("Cache flushed.\n")
 
+    @routes.api_route("/clear_hicache_storage_backend", methods=GET_OR_POST)
+    @routes.post("/hicache/storage-backend/clear")
+    async def clear_storage() -> Response:
+        try:
+            await control.clear_storage()
+        except RequestError as error:
+            return PlainTextResponse(f"Storage not cleared: {error}\n", error.status_code)
+        return PlainTextResponse("Storage cleared.\n")
+
     @routes.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         await control.abort(await read_arguments(request))

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from splitserve.cache.groups import CacheGroup
-from splitserve.cache.marks import CachedMarks
+from splitserve.cache.marks import DeviceMarks
 from splitserve.cache.pool import PageIds, PagePool
 from splitserve.cache.radix import Node, RadixTree
 
@@ -34,6 +34,14 @@ class Allocation:
         return len(self.page_tables[0])
 
 
+class Watcher(Protocol):
+    def on_publish(self, allocation: Allocation, token_ids: TokenIds, first_page: int) -> None:
+        """The allocation's prefix is new from that page on. Steps in flight may still be computing it."""
+
+    def on_evict(self, page_ids: PageIds) -> None:
+        """Of the first group."""
+
+
 class KvCache:
     """Counts are in pages of one group: with full attention, every group needs a page for the same tokens."""
 
@@ -42,8 +50,9 @@ class KvCache:
         self._pools = [PagePool(group.num_pages) for group in groups]
         self._smallest_pool = min(self._pools, key=lambda pool: pool.num_free)
         self.num_pages = self._smallest_pool.num_free
-        self.marks = CachedMarks(page_size)
-        self._tree = RadixTree(self._pools, page_size * array("I").itemsize, self.marks.remove)
+        self.marks = DeviceMarks(page_size)
+        self._watchers: list[Watcher] = []
+        self._tree = RadixTree(self._pools, page_size * array("I").itemsize, self._on_evict)
         self.reuses_prefixes = reuse_prefixes
         self.num_evicted_pages = 0  # to make room, so a flush does not count
 
@@ -54,6 +63,17 @@ class KvCache:
     @property
     def num_available_pages(self) -> int:
         return self._smallest_pool.num_free + self._tree.num_evictable_pages
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watchers.append(watcher)
+
+    def cached_pages_of(self, allocation: Allocation) -> list[PageIds]:
+        """Per group. They are the tree's own, of which the allocation may have twins."""
+        return self._tree.page_ids_to(allocation.prefix)
+
+    def next_to_evict(self, num_pages: int) -> PageIds:
+        """The pages of the first group that would go if that many were needed, and the rest of their runs."""
+        return self._tree.oldest_pages(num_pages - self._smallest_pool.num_free)
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -98,12 +118,13 @@ class KvCache:
         end = num_tokens // self.page_size
         if not self.reuses_prefixes or end <= allocation.prefix.depth:
             return
-        prefix = self._tree.descend(allocation.prefix, self._key(token_ids, allocation.prefix.depth, end))
-        if prefix.depth < end:
-            page_ids = [page_table[prefix.depth : end] for page_table in allocation.page_tables]
-            self.marks.add(allocation.namespace, token_ids, prefix.depth, page_ids[0])
-            prefix = self._tree.attach(prefix, self._key(token_ids, prefix.depth, end), page_ids)
-        allocation.prefix = prefix
+        allocation.prefix = self._tree.descend(allocation.prefix, self._key(token_ids, allocation.prefix.depth, end))
+        if (start := allocation.prefix.depth) < end:
+            page_ids = [page_table[start:end] for page_table in allocation.page_tables]
+            self.marks.add(allocation.namespace, token_ids, start, page_ids[0])
+            allocation.prefix = self._tree.attach(allocation.prefix, self._key(token_ids, start, end), page_ids)
+            for watcher in self._watchers:
+                watcher.on_publish(allocation, token_ids, start)
 
     def release(self, allocation: Allocation) -> None:
         self._tree.unpin(allocation.prefix)
@@ -115,6 +136,11 @@ class KvCache:
 
     def check_idle(self) -> None:
         self._tree.check_idle()
+
+    def _on_evict(self, page_ids: PageIds) -> None:
+        self.marks.remove(page_ids)
+        for watcher in self._watchers:
+            watcher.on_evict(page_ids)
 
     def _pin_prefix(self, key: CacheKey) -> Node:
         root = self._tree.root_of(key.namespace)

@@ -79,6 +79,16 @@ class RadixTree:
         """Per group, the pages of the prefix that ends with `node`."""
         return self._join(list(path_up(node))[::-1])
 
+    def oldest_pages(self, min_pages: int) -> PageIds:
+        """Of the first group, and of whole nodes. A prefix's beginning comes before its end."""
+        nodes = []
+        for node in self._unpinned:
+            if min_pages <= 0:
+                break
+            nodes.append(node)
+            min_pages -= node.num_pages
+        return self._join(nodes[::-1])[0]
+
     def evict(self, num_pages: int) -> None:
         """Free that many evictable pages, from the ends of the least recently used prefixes."""
         self.num_evictable_pages -= num_pages

@@ -3,6 +3,7 @@
 import socket
 import uuid
 from contextlib import ExitStack
+from functools import partial
 
 from splitserve.engine.adapters import AdapterStore
 from splitserve.engine.bundle import pack_bundle, read_chat_template
@@ -20,6 +21,7 @@ from splitserve.engine.profiling import ProfiledRunner
 from splitserve.engine.router_socket import RouterSocket
 from splitserve.engine.sessions import SessionStore
 from splitserve.engine.step_watch import WatchedRunner
+from splitserve.engine.tiers import make_tiers, offer_clearing, open_store
 from splitserve.engine.weight_updates import WeightUpdates
 from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
@@ -30,6 +32,7 @@ from splitserve.scheduler.scheduler import Scheduler
 from splitserve.transfer.copier import PageCopier
 from splitserve.transfer.exchange import LocalEnd
 from splitserve.transfer.peer import PeerTransfers
+from splitserve.transfer.tiers.stores import Store
 
 
 def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None]:
@@ -38,6 +41,7 @@ def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None
     secret = ClusterSecret.load(options.cluster.cluster_secret_file)
     check_backend(options.guidance)
     chat_template = read_chat_template(options.frontend)
+    store = open_store(options.tiers)
     router, engine_port, bootstrap_listener = RouterSocket(launch.endpoint), None, None
     if launch.serve_peers:
         address = peer_address(options.http.host, options.cluster)
@@ -46,7 +50,7 @@ def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None
     started = start_runner(options.model, options.runner, options.scheduler, options.adapters)
     on_stop.callback(router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
-    return connect_parts(options, started, bundle, router, secret, bootstrap_listener), engine_port
+    return connect_parts(options, started, bundle, router, secret, bootstrap_listener, store), engine_port
 
 
 def connect_parts(
@@ -56,6 +60,7 @@ def connect_parts(
     router: RouterSocket,
     secret: ClusterSecret,
     bootstrap_listener: socket.socket | None,
+    store: Store | None,
 ) -> EngineLoop:
     capacity, inbox = started.runner.capacity, Inbox()
     address, move_port = bootstrap_listener.getsockname()[:2] if bootstrap_listener else (None, None)
@@ -64,7 +69,8 @@ def connect_parts(
     transfers = PeerTransfers(local_end, options.handoff.role, bootstrap_listener, inbox.wake)
     tokenizer_files = {} if options.frontend.skip_tokenizer_init else started.tokenizer_files
     guides = Preparer(options.guidance, started.model, tokenizer_files, inbox.wake)
-    scheduler = Scheduler(capacity, started.model, options.scheduler, transfers, guides)
+    tiers = partial(make_tiers, options.tiers, started, store, inbox.wake)
+    scheduler = Scheduler(capacity, started.model, options.scheduler, transfers, guides, tiers)
     info = EngineInfo(
         protocol_version=PROTOCOL_VERSION,
         engine_id=uuid.uuid4().hex,
@@ -86,13 +92,14 @@ def connect_parts(
     desk = Desk(link, inbox)
     runner = SlowedRunner(ProfiledRunner(watched, started.profiler, info, desk), desk)
     depth = 1 if options.scheduler.disable_overlap_schedule else 2
-    prefixes = PrefixFeed(scheduler.cache.marks, link, desk)
+    prefixes = PrefixFeed(scheduler.cache.marks, scheduler.tiers.marks, link, desk)
     loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth)
     Pacing(loop, desk)
     WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
     AdapterStore(started.adapters, options.adapters, scheduler.adapters, link, desk)
     SessionStore(options.sessions, link, desk)
     offer_description(desk, link, options, started.memory, monitor.status)
+    offer_clearing(desk, store)
     desk.start()
     link.start(desk.receive)
     return loop

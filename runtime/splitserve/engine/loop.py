@@ -40,6 +40,7 @@ class EngineLoop:
         for frontend, command in self.inbox.drain():
             self._handle(frontend, command)
         self.scheduler.on_guides(self.guides.poll())
+        self.scheduler.on_tiers(self.scheduler.tiers.poll())
         self.scheduler.on_transfers(self.transfers.poll())
         self._report()
         if plan := self.scheduler.plan_step():

@@ -80,6 +80,7 @@ class Monitor:
             is_paused=scheduler.is_paused,
             grammars=self._grammars(),
             handoffs=self._handoffs(),
+            tiers=scheduler.tiers.status(),
             max_running=scheduler.max_running,
             num_queued_again=scheduler.waiting.num_preempted,
             num_evicted_tokens=cache.num_evicted_pages * cache.page_size,

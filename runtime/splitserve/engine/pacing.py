@@ -56,7 +56,7 @@ class Pacing:
             raise RefusedError("the engine has requests; flush its cache when it is idle, or paused with retract")
         if scheduler.has_seated:
             return False  # the transfer of an aborted request is about to end
-        scheduler.cache.flush()
+        scheduler.flush()
         return True
 
     async def _pause(self, call: Pause, frontend: bytes) -> None:

@@ -164,7 +164,7 @@ class WeightUpdates:
             if not update.is_drained:
                 raise RefusedError("the engine has not been drained")
             model, update.staged = update.staged(model), None
-            self._scheduler.cache.flush()
+            self._scheduler.flush(model.kv_fingerprint)
             self._transfers.switch_model(model)
         if weight_version is not None:
             model = replace(model, weight_version=weight_version)

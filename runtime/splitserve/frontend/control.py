@@ -85,6 +85,9 @@ class Control:
                 return
             await asyncio.sleep(FLUSH_RETRY_INTERVAL_S)
 
+    async def clear_storage(self) -> None:
+        require_all(await self._pool.call_all(calls.ClearStorage(), self._pool.links))
+
     async def abort(self, values: Mapping[str, Any]) -> None:
         """A frontend knows only its own requests, so the engines pass the order on to all the others."""
         fields = read_fields(values, AbortFields, {})

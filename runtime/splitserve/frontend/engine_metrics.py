@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from splitserve.frontend.catalog import Catalog
 from splitserve.frontend.metrics import LABELS, add_distribution
-from splitserve.protocol.messages import Distribution, EngineInfo, EngineStatus
+from splitserve.protocol.messages import Distribution, EngineInfo, EngineStatus, TierStatus
 from splitserve.routing.pool import EnginePool
 
 ENGINE_LABELS = (*LABELS, "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")
@@ -77,6 +77,14 @@ HISTOGRAMS: dict[str, tuple[str, Callable[[EngineStatus], Distribution]]] = {
         lambda status: Distribution(counts=[status.grammars.num_compilations], total=status.grammars.compile_s),
     ),
 }
+TIER_METRICS = {
+    "hicache_host_total_tokens": (GaugeMetricFamily, "KV tokens that the host tier can hold.", "max_host_tokens"),
+    "hicache_host_used_tokens": (GaugeMetricFamily, "Those that it holds.", "num_host_tokens"),
+    "hicache_host_saved_tokens": (CounterMetricFamily, "Tokens copied to the host.", "num_saved_tokens"),
+    "load_back_tokens": (CounterMetricFamily, "Tokens copied back to the device.", "num_restored_tokens"),
+    "backuped_tokens": (CounterMetricFamily, "Tokens written to storage.", "num_stored_tokens"),
+    "prefetched_tokens": (CounterMetricFamily, "Tokens read from storage.", "num_prefetched_tokens"),
+}
 
 
 class EngineCollector(Collector):
@@ -107,3 +115,19 @@ class EngineCollector(Collector):
             for transport, num_bytes in link.status.handoffs.received_bytes.items():
                 received.add_metric([*labels, transport], num_bytes)
         yield received
+        yield from _tier_metrics([(link.status.tiers, labels) for link, labels in engines if link.status.tiers])
+
+
+def _tier_metrics(engines: list[tuple[TierStatus, list[str]]]) -> Iterator[Metric]:
+    for name, (family_type, description, field) in TIER_METRICS.items():
+        family = family_type(f"sglang:{name}", description, labels=ENGINE_LABELS)
+        for tiers, labels in engines:
+            family.add_metric(labels, getattr(tiers, field))
+        yield family
+    faults = CounterMetricFamily(
+        "splitserve:kv_storage_faults", "Reads and writes of KV that came to nothing.", labels=(*ENGINE_LABELS, "fault")
+    )
+    for tiers, labels in engines:
+        for fault, count in tiers.storage_faults.items():
+            faults.add_metric([*labels, fault], count)
+    yield faults

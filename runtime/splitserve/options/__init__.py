@@ -18,6 +18,7 @@ from splitserve.options.groups import (
 )
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
+from splitserve.options.tiers import TierOptions
 
 __all__ = [
     "ClusterOptions",
@@ -36,6 +37,7 @@ __all__ = [
     "SchedulerOptions",
     "ServeOptions",
     "SessionOptions",
+    "TierOptions",
     "add_flags",
     "flatten",
     "from_mapping",

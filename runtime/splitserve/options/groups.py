@@ -11,6 +11,7 @@ from splitserve.options.adapters import AdapterOptions
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
+from splitserve.options.tiers import TierOptions
 
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -273,6 +274,7 @@ class ServeOptions:
     adapters: AdapterOptions
     sessions: SessionOptions
     handoff: HandoffOptions
+    tiers: TierOptions
     cluster: ClusterOptions
     frontend: FrontendOptions
     http: HttpOptions
@@ -282,6 +284,10 @@ class ServeOptions:
     metrics: MetricsOptions
 
     foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = FOREIGN_FLAGS
+
+    def __post_init__(self) -> None:
+        if self.tiers.enable_hierarchical_cache and self.scheduler.disable_radix_cache:
+            raise OptionError("--enable-hierarchical-cache extends the prefix cache, so drop --disable-radix-cache")
 
 
 @dataclass(frozen=True)

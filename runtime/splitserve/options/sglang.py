@@ -13,6 +13,8 @@ from typing import Literal
 Treatment = Literal["always_on", "ignored", "refused"]
 
 IMPLEMENTED = """
+    enable-hierarchical-cache hicache-ratio hicache-size hicache-write-policy hicache-storage-backend
+    hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
     device base-gpu-id mem-fraction-static max-total-tokens page-size attention-backend prefill-attention-backend
     decode-attention-backend disable-cuda-graph disable-decode-cuda-graph cuda-graph-max-bs cuda-graph-max-bs-decode
@@ -134,11 +136,10 @@ IGNORED = {
         max-lora-chunk-size= enable-lora-overlap-loading experts-shared-outer-loras lora-use-virtual-experts
         lora-strict-loading lora-drain-wait-threshold=
     """,
-    "it tunes KV or weights outside the device, which are not supported": """
-        hicache-ratio= hicache-size= hicache-write-policy= hicache-io-backend= hicache-mem-layout=
-        hicache-storage-prefetch-policy= hicache-storage-backend-extra-config= lmcache-config-file= flexkv-config-file=
-        offload-num-in-group= offload-prefetch-step= offload-mode=
+    "it tunes a way of offloading that is not supported": """
+        lmcache-config-file= flexkv-config-file= offload-num-in-group= offload-prefetch-step= offload-mode=
     """,
+    "the host tier has one layout, page first, and one way to copy": "hicache-io-backend= hicache-mem-layout=",
     "it only tunes a feature that is not supported": """
         fp8-gemm-backend= fp4-gemm-backend= ds-channel-config-path= ds-heavy-channel-num= ds-heavy-token-num=
         ds-heavy-channel-type= ds-sparse-decode-threshold= hisparse-config= hierarchical-sparse-attention-extra-config=
@@ -165,10 +166,10 @@ REFUSED = {
     """,
     "embedding models": "is-embedding",
     "media input": "enable-multimodal encoder-only language-only encoder-urls... encoder-register-urls...",
-    "KV or weights outside the device": """
-        enable-hierarchical-cache hicache-storage-backend= enable-lmcache enable-flexkv cpu-offload-gb=0
-        disaggregation-decode-enable-offload-kvcache offload-group-size=-1
+    "other KV caches than that of --enable-hierarchical-cache": """
+        enable-lmcache enable-flexkv disaggregation-decode-enable-offload-kvcache
     """,
+    "weights outside the device": "cpu-offload-gb=0 offload-group-size=-1",
     "other arithmetic": """
         enable-deterministic-inference rl-on-policy-target= enable-fp32-lm-head enable-double-sparsity enable-hisparse
         enable-mis dllm-algorithm= debug-tensor-dump-input-file= forward-hooks=

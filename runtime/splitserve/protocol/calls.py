@@ -50,6 +50,10 @@ class FlushCache(EngineCall[None], frozen=True):
     """Empties the prefix cache, unless a request is running."""
 
 
+class ClearStorage(EngineCall[None], frozen=True):
+    """Removes all KV from the engine's store, whichever engine wrote it."""
+
+
 class WatchPrefixes(EngineCall[None], frozen=True):
     """Has the engine send `PrefixChanges` to this frontend from now on, beginning with all that it has cached."""
 

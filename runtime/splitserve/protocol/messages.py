@@ -10,7 +10,7 @@ import msgspec
 
 from splitserve.options import FrontendOptions, Role
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 HEARTBEAT_INTERVAL_S = 1.0
 HEARTBEAT_TIMEOUT_S = 10.0
@@ -256,6 +256,16 @@ class HandoffStatus(Value, frozen=True, kw_only=True):
     fallback: str = ""  # why some peer's KV did not come by the best transport
 
 
+class TierStatus(Value, frozen=True, kw_only=True):
+    max_host_tokens: int = 0
+    num_host_tokens: int = 0
+    num_saved_tokens: int = 0  # from the device to the host; this and the rest count from the start
+    num_restored_tokens: int = 0
+    num_stored_tokens: int = 0  # from the host to storage
+    num_prefetched_tokens: int = 0
+    storage_faults: dict[str, int] = {}
+
+
 class EngineStatus(Message, frozen=True, kw_only=True):
     """Sent by the link's own thread, so it keeps coming during a long step."""
 
@@ -275,6 +285,7 @@ class EngineStatus(Message, frozen=True, kw_only=True):
     is_paused: bool = False
     grammars: GrammarStatus = GrammarStatus()
     handoffs: HandoffStatus = HandoffStatus()
+    tiers: TierStatus | None = None
     max_running: int = 0
     num_queued_again: int = 0  # of the queued ones, after a preemption
     num_evicted_tokens: int = 0  # since the start, to make room
@@ -290,6 +301,10 @@ class PrefixChanges(Message, frozen=True, kw_only=True):
     is_whole: bool = False  # `added` is all that the cache has
     added: list[int] = []
     removed: list[int] = []
+
+
+class HostPrefixChanges(PrefixChanges, frozen=True, kw_only=True):
+    """The same, of the host tier."""
 
 
 class FrontendBundle(Message, frozen=True, kw_only=True):
@@ -372,4 +387,5 @@ Notice = AbortOrder | StopTurn
 AboutAttempt = Abort | CancelHandoff | OfferPages | TakeOver
 ToScheduler = Submit | SubmitBatch | AboutAttempt
 ToEngine = Hello | Heartbeat | FetchFrontend | ToScheduler | CallRequest | Present
-ToFrontend = EngineInfo | EngineStatus | FrontendBundle | Outputs | PrefixChanges | CallResult | Notice | RollCall
+AboutPrefixes = PrefixChanges | HostPrefixChanges
+ToFrontend = EngineInfo | EngineStatus | FrontendBundle | Outputs | AboutPrefixes | CallResult | Notice | RollCall

@@ -26,6 +26,7 @@ from splitserve.protocol.messages import (
     FrontendBundle,
     Heartbeat,
     Hello,
+    HostPrefixChanges,
     Notice,
     Output,
     Outputs,
@@ -49,6 +50,7 @@ FETCH_TIMEOUT_S = 60.0
 MAX_BATCH_BYTES = 2**24  # with one more request of the largest size, a message still fits an engine's frame
 MAX_BATCH_TOKENS = 2**15  # several steps' worth, so that an engine starts on one message while we pack the next
 MAX_FORMER_FINGERPRINTS = 4096
+WORTH_OF_HOST_HIT = 0.875  # of one on the device, since loading a token is not free
 
 Result = TypeVar("Result")
 Receiver = Callable[[Output], None]
@@ -104,6 +106,7 @@ class EngineLink:
         self._receivers: dict[tuple[str, int], Receiver] = {}
         self._prefill_tokens: dict[tuple[str, int], int] = {}  # of those that have had no output
         self._marks: set[int] = set()  # of the prefixes in its cache
+        self._host_marks: set[int] = set()
         self._untried: dict[tuple[str, int], Submit] = {}  # kept until the engine shows that it is alive
         self._unsent: list[Submit] = []
         self._num_unsent_tokens = self._num_unsent_bytes = 0
@@ -146,11 +149,11 @@ class EngineLink:
         )
         return None if self._host is None or port is None else (self._host, port)
 
-    def count_cached_tokens(self, marks: Sequence[int]) -> int:
-        """Of a prompt with these marks, the longest prefix's first. A cache that has a prefix has all shorter ones."""
-        if not marks or marks[-1] not in self._marks:  # as on most engines of a large service
-            return 0
-        return (len(marks) - bisect_left(marks, True, key=self._marks.__contains__)) * BLOCK_TOKENS
+    def count_saved_tokens(self, marks: Sequence[int]) -> int:
+        """How much less of a prompt with these marks, the longest prefix's first, it has to compute."""
+        num_on_device = _count_cached_tokens(marks, self._marks)
+        num_on_host = _count_cached_tokens(marks, self._host_marks) - num_on_device if self._host_marks else 0
+        return num_on_device + int(max(num_on_host, 0) * WORTH_OF_HOST_HIT)
 
     def has_tried(self, rid: str, attempt: int) -> bool:
         """False for an attempt that never reached the engine, and so cannot be what broke it."""
@@ -242,8 +245,9 @@ class EngineLink:
             case Outputs():
                 self._deliver(message.outputs)
             case PrefixChanges():
-                self._marks.difference_update(self._marks if message.is_whole else message.removed)
-                self._marks.update(message.added)
+                marks = self._host_marks if isinstance(message, HostPrefixChanges) else self._marks
+                marks.difference_update(marks if message.is_whole else message.removed)
+                marks.update(message.added)
             case EngineStatus():
                 self._note_status(message)
                 self._reply(EngineStatus, message)
@@ -311,3 +315,10 @@ class EngineLink:
     def _reply(self, key: object, message: ToFrontend | None) -> None:
         for future in self._fetches.pop(key, ()):
             future.set_result(message)
+
+
+def _count_cached_tokens(marks: Sequence[int], cached: set[int]) -> int:
+    """A cache that has a prefix has all shorter ones."""
+    if not marks or marks[-1] not in cached:  # as on most engines of a large service
+        return 0
+    return (len(marks) - bisect_left(marks, True, key=cached.__contains__)) * BLOCK_TOKENS

@@ -1,9 +1,8 @@
 """The memory of the KV pages, for attention layers and for transfers."""
 
-import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +11,8 @@ from torch import nn
 from splitserve.cache.groups import CacheGroup, CacheKind
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import LayerCache
+from splitserve.runner.host_pages import TorchHostPages
+from splitserve.runner.streams import beside_the_steps
 from splitserve.transfer.memory import Landing
 
 # Part of the KV fingerprint. A page travels as [layer, then as `CacheKind.page_shape` says].
@@ -59,7 +60,7 @@ class KvPool:
     def read_pages(self, group: int, page_ids: Sequence[int]) -> list[memoryview]:
         if self.device.type == "cpu":
             return self._views(group, page_ids)
-        with _beside_the_steps(self._transfer_stream):
+        with beside_the_steps(self._transfer_stream):
             pages = self._pages(group)[torch.tensor(page_ids, device=self.device)].contiguous()
             on_host = pages.to("cpu", non_blocking=self.is_on_gpu)
         return [_bytes_of(on_host)]
@@ -71,7 +72,7 @@ class KvPool:
         on_host = torch.empty(len(page_ids), *pages.shape[1:], dtype=pages.dtype, pin_memory=self.is_on_gpu)
 
         def finish() -> None:
-            with _beside_the_steps(self._transfer_stream):
+            with beside_the_steps(self._transfer_stream):
                 pages[torch.tensor(page_ids, device=self.device)] = on_host.to(self.device)
 
         return Landing([_bytes_of(on_host)], finish)
@@ -81,6 +82,9 @@ class KvPool:
             torch.cuda.empty_cache()  # or it could land in a larger block, all of which a peer would map
         buffer = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
         return PoolWindow(buffer, [_as_words(memory) for memory in self._memory], self._transfer_stream)
+
+    def open_host_pages(self, num_pages: int) -> TorchHostPages:
+        return TorchHostPages([_as_words(memory) for memory in self._memory], num_pages)
 
     def _pages(self, group: int) -> torch.Tensor:
         return self._memory[group].transpose(0, 1)
@@ -114,13 +118,13 @@ class PoolWindow:
 
     def stage(self, group: int, page_ids: Sequence[int], offset: int) -> int:
         batch = self._batch(group, len(page_ids), offset)
-        with _beside_the_steps(self.stream):
+        with beside_the_steps(self.stream):
             torch.index_select(self.groups[group], 1, torch.tensor(page_ids, device=batch.device), out=batch)
             return int(batch.sum())
 
     def unstage(self, group: int, page_ids: Sequence[int], offset: int) -> int:
         batch = self._batch(group, len(page_ids), offset)
-        with _beside_the_steps(self.stream):
+        with beside_the_steps(self.stream):
             self.groups[group].index_copy_(1, torch.tensor(page_ids, device=batch.device), batch)
             return int(batch.sum())
 
@@ -138,14 +142,3 @@ def _as_words(memory: torch.Tensor) -> torch.Tensor:
     """The widest that fit, as copying by index costs the same for each element."""
     pages = memory.flatten(2)
     return pages.view(torch.int32 if pages[0, 0].nbytes % 8 else torch.int64)
-
-
-@contextlib.contextmanager
-def _beside_the_steps(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Run copies that neither wait for the steps in flight nor hold them up, and are done on leaving."""
-    if stream is None:
-        yield
-        return
-    with torch.cuda.stream(stream):
-        yield
-    stream.synchronize()

@@ -13,6 +13,7 @@ from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.seats import Seats
+from splitserve.scheduler.tiers import Tiers
 from splitserve.scheduler.transfers import Lease, Transfers
 from splitserve.scheduler.waiting import WaitingQueue
 
@@ -21,12 +22,19 @@ MAX_CANDIDATES = 256  # waiting requests that one step looks at
 
 class Planner:
     def __init__(
-        self, cache: KvCache, seats: Seats, waiting: WaitingQueue, transfers: Transfers, counters: Counters
+        self,
+        cache: KvCache,
+        seats: Seats,
+        waiting: WaitingQueue,
+        transfers: Transfers,
+        tiers: Tiers,
+        counters: Counters,
     ) -> None:
         self._cache = cache
         self._seats = seats
         self._waiting = waiting
         self._transfers = transfers
+        self._tiers = tiers
         self._counters = counters
         self._running: dict[Request, None] = {}  # oldest first
         self._loading: dict[Request, None] = {}  # seated, and waiting for their KV or to be taken over
@@ -153,6 +161,8 @@ class Planner:
         if request.transfer is Direction.LOAD:
             self._loading[request] = None
             self._transfers.load(request, Lease(request.seat.allocation.page_tables, request.num_scheduled_tokens))
+        elif self._tiers.restore(request):
+            self._loading[request], request.is_restoring = None, True
         else:
             self._running[request] = None
             batch.add(request)

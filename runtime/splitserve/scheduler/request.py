@@ -68,6 +68,7 @@ class Request:
         self.seat: Seat | None = None
         self.last_step = 0  # the number of the newest step that it is in
         self.transfer: Direction | None = None  # from the look-up until the transfer has ended
+        self.is_restoring = False  # a tier is filling its pages
         self.cached_tokens: CachedTokens | None = None  # as of its first admission
         self.num_preemptions = 0
         self.is_resumed = bool(inputs.output_ids)  # a client is in the middle of its answer
@@ -85,6 +86,11 @@ class Request:
     @property
     def key(self) -> RequestKey:
         return RequestKey(self.frontend, self.rid, self.attempt)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether anything but a step may touch its pages."""
+        return self.transfer is not None or self.is_restoring
 
     @property
     def has_begun(self) -> bool:

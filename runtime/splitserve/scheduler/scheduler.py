@@ -18,6 +18,7 @@ from splitserve.scheduler.policies import policy_named
 from splitserve.scheduler.request import Direction, Request, RequestKey
 from splitserve.scheduler.seats import Seats
 from splitserve.scheduler.step import Capacity, StepPlan, StepResult
+from splitserve.scheduler.tiers import Restored, TierEvent, Tiers
 from splitserve.scheduler.transfers import Ended, Lease, TransferEvent, Transfers
 from splitserve.scheduler.validation import InvalidRequestError, RequestLimits, check_later_output, checked_request
 from splitserve.scheduler.waiting import WaitingQueue
@@ -29,9 +30,16 @@ class Scheduler:
     """Each plan must be submitted before the next call, and results must be committed in the order of their plans."""
 
     def __init__(
-        self, capacity: Capacity, model: ModelInfo, options: SchedulerOptions, transfers: Transfers, guides: Guides
+        self,
+        capacity: Capacity,
+        model: ModelInfo,
+        options: SchedulerOptions,
+        transfers: Transfers,
+        guides: Guides,
+        make_tiers: Callable[[KvCache], Tiers] = lambda cache: Tiers(),
     ) -> None:
         self.cache = KvCache(capacity.groups, capacity.page_size, reuse_prefixes=not options.disable_radix_cache)
+        self.tiers = make_tiers(self.cache)
         pool_tokens = self.cache.num_pages * capacity.page_size
         self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
@@ -42,7 +50,7 @@ class Scheduler:
         self._transfers = transfers
         self._guides = guides
         self._seats = Seats(capacity.num_rows, self.cache, self.adapters)
-        self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.counters)
+        self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.tiers, self.counters)
         self._requests: dict[RequestKey, Request] = {}
         self._in_flight: deque[Batch] = deque()
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
@@ -150,7 +158,14 @@ class Scheduler:
                 self._end(request, Finish(reason="error", status_code=outcome.status_code, message=outcome.message))
             else:
                 request.guide = outcome
-                self._look_up(request)
+                self._prefetch(request)
+
+    def on_tiers(self, events: Iterable[TierEvent]) -> None:
+        for event in events:
+            if isinstance(event, Restored):
+                self._on_restored(event)
+            elif not event.request.is_finished:
+                self._look_up(event.request)
 
     def on_transfers(self, events: Iterable[TransferEvent]) -> None:
         for event in events:
@@ -161,14 +176,14 @@ class Scheduler:
 
     def plan_step(self) -> StepPlan | None:
         """None means that nothing can be computed before the next commit, transfer event or request."""
-        if self.is_paused:
-            return None
-        batch = Batch(self._seats.num_retired_steps + len(self._in_flight) + 1, self._capacity)
-        self._planner.fill(batch)
-        if not batch.requests:
-            return None
-        self._in_flight.append(batch)
-        return batch.to_plan()
+        num_retired = self._seats.num_retired_steps
+        batch = Batch(num_retired + len(self._in_flight) + 1, self._capacity)
+        if not self.is_paused:
+            self._planner.fill(batch)
+        if batch.requests:
+            self._in_flight.append(batch)
+        self.tiers.on_steps(num_retired + len(self._in_flight), num_retired)
+        return batch.to_plan() if batch.requests else None
 
     def commit(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
@@ -196,6 +211,11 @@ class Scheduler:
         outputs, self._outputs = self._outputs, defaultdict(list)
         return outputs
 
+    def flush(self, kv_fingerprint: str | None = None) -> None:
+        """Forget all cached KV but what is in storage. A fingerprint is that of new weights."""
+        self.cache.flush()
+        self.tiers.flush(kv_fingerprint)
+
     def check_idle(self) -> None:
         """Raises `PoolCorruptedError` if an idle scheduler has lost track of a row or a page."""
         self._seats.check_idle()
@@ -212,6 +232,11 @@ class Scheduler:
         if request.awaits_guide:
             self._guides.prepare(request)
         else:
+            self._prefetch(request)
+
+    def _prefetch(self, request: Request) -> None:
+        is_receiver = request.handoff is not None and request.handoff.side == "receive"
+        if is_receiver or not self.tiers.prefetch(request):
             self._look_up(request)
 
     def _look_up(self, request: Request) -> None:
@@ -249,6 +274,7 @@ class Scheduler:
             self._guides.cancel(request)
         if request.transfer is not None:
             self._transfers.cancel(request, "the request was aborted")
+        self.tiers.forget(request)
         self._planner.remove(request)
 
     def _store(self, request: Request, length: int, token_ids: Sequence[int], record: bytes) -> None:
@@ -302,6 +328,20 @@ class Scheduler:
         num_loaded = min(request.num_scheduled_tokens, request.num_prompt_tokens) - request.cached_tokens.device
         request.cached_tokens = replace(request.cached_tokens, **{event.source: num_loaded})
         self.counters.num_cached_tokens += num_loaded
+
+    def _on_restored(self, event: Restored) -> None:
+        request = event.request
+        request.is_restoring = False
+        if request.is_finished:
+            self._seats.reclaim(request)
+            return
+        num_new = min(event.num_tokens, max(request.num_prompt_tokens - request.num_scheduled_tokens, 0))
+        request.num_scheduled_tokens += event.num_tokens
+        if request.cached_tokens and not request.num_preemptions:
+            from_storage = min(event.num_from_storage, num_new)
+            request.cached_tokens = replace(request.cached_tokens, host=num_new - from_storage, storage=from_storage)
+            self.counters.num_cached_tokens += num_new
+        self._planner.resume_loaded(request)
 
     def _run_after_load(self, request: Request) -> None:
         if request.seat is None:

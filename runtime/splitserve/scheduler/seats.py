@@ -90,7 +90,7 @@ class Seats:
             self.reclaim(request)
 
     def reclaim(self, request: Request) -> None:
-        if request in self._leaving and request.last_step <= self.num_retired_steps and request.transfer is None:
+        if request in self._leaving and request.last_step <= self.num_retired_steps and not request.is_lent:
             seat = self._leaving.pop(request)
             self._free_rows.append(seat.row)
             self._cache.release(seat.allocation)

@@ -1,4 +1,4 @@
-"""The one seam through which KV enters and leaves an engine other than by being computed.
+"""The seam through which KV enters and leaves an engine other than by being computed. `tiers.py` has its other part.
 
 A transfer goes `look_up` or `offer`, `Ready`, `load` or `store`, `Ended`. It may end at any point, and ends exactly
 once. A new request takes no memory before its transfer is ready, and any request keeps its pages until that has ended.
@@ -32,7 +32,7 @@ class Ready:
 @dataclass(frozen=True)
 class Ended:
     request: Request
-    source: Literal["host", "storage", "peer"]
+    source: Literal["peer"]
     error: str | None = None
     num_tokens: int = 0  # that have KV after a load, whether or not it failed
     next_token_id: int | None = None  # if a load brought all KV and the sample that follows

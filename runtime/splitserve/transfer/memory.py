@@ -35,6 +35,21 @@ class Window(Protocol):
         """The reverse. The checksum is taken after the copy, so that it shows a write which came during it."""
 
 
+class HostPages(Protocol):
+    """Room for pages in host memory. Tables have one sequence for each group, as long as `host_page_ids`."""
+
+    @property
+    def num_pages(self) -> int: ...
+
+    def save(self, page_tables: Sequence[Sequence[int]], host_page_ids: Sequence[int]) -> None: ...
+
+    def load(self, page_tables: Sequence[Sequence[int]], host_page_ids: Sequence[int]) -> None:
+        """Once this returns, any step submitted later sees the pages."""
+
+    def view(self, first_page: int, num_pages: int) -> list[memoryview]:
+        """For each group, the bytes of those host pages."""
+
+
 class PageMemory(Protocol):
     """Copies whole pages out of and into the pool. Safe to call from several threads while steps run.
 
@@ -51,3 +66,5 @@ class PageMemory(Protocol):
     def land_pages(self, group: int, page_ids: Sequence[int]) -> Landing: ...
 
     def open_window(self, num_bytes: int) -> Window: ...
+
+    def open_host_pages(self, num_pages: int) -> HostPages: ...
