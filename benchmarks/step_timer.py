@@ -23,7 +23,7 @@ from splitserve.models.families import build_model
 from splitserve.protocol.messages import Sampling
 from splitserve.runner.forward import Forward
 from splitserve.runner.graphs import capturing
-from splitserve.runner.kv_pool import KvPool
+from splitserve.runner.kv_pool import FP8_TYPES, KvPool
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan
@@ -50,6 +50,7 @@ class Trial:
     decode: DecodeTiles | None = None
     prefill: PrefillTiles | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    kv_cache_dtype: str = "auto"
 
 
 @functools.cache
@@ -60,7 +61,7 @@ def lengths_when_left(num_requests: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=1)
-def short_model(name: str) -> tuple[Decoder, KvPool, DeviceRows]:
+def short_model(name: str, kv_cache_dtype: str) -> tuple[Decoder, KvPool, DeviceRows]:
     """The model with only a few of its layers, and random KV."""
     torch.set_num_threads(1)
     config = AutoConfig.for_model(**SHAPES[name]) if name in SHAPES else AutoConfig.from_pretrained(name)
@@ -69,9 +70,10 @@ def short_model(name: str) -> tuple[Decoder, KvPool, DeviceRows]:
     model = build_model(config, CONTEXT_LENGTH, torch.bfloat16, DEVICE)
     fill_dummy(model)
     is_timing = multiprocessing.parent_process() is None
-    pool = KvPool(model, NUM_PAGES if is_timing else 1, PAGE_SIZE, torch.bfloat16, DEVICE)
+    kv_dtype = FP8_TYPES.get(kv_cache_dtype, torch.bfloat16)
+    pool = KvPool(model, NUM_PAGES if is_timing else 1, PAGE_SIZE, kv_dtype, DEVICE)
     for cache in pool.caches.values():
-        cache.pages.normal_()
+        cache.pages.copy_(torch.randn_like(cache.pages, dtype=torch.bfloat16))
     return model, pool, DeviceRows(NUM_ROWS, CONTEXT_LENGTH, 1, PAGE_SIZE, DEVICE)
 
 
@@ -99,8 +101,8 @@ def _kernels(trial: Trial) -> Kernels:
 
 
 @functools.lru_cache(maxsize=1)
-def _set_up(name: str, spans: tuple[tuple[int, int], ...], sampling: Sampling) -> Entries:
-    _, pool, rows = short_model(name)
+def _set_up(name: str, kv_cache_dtype: str, spans: tuple[tuple[int, int], ...], sampling: Sampling) -> Entries:
+    _, pool, rows = short_model(name, kv_cache_dtype)
     lengths = [cached + new for cached, new in spans]
     page_counts = [math.ceil(length / PAGE_SIZE) for length in lengths]
     page_ids = (torch.randperm(sum(page_counts)) % pool.groups[0].num_pages).split(page_counts)
@@ -120,9 +122,10 @@ def _set_up(name: str, spans: tuple[tuple[int, int], ...], sampling: Sampling) -
 
 def run_step(trial: Trial) -> bool:
     """False if the trial's kernels do not fit the GPU."""
-    model, pool, rows = short_model(trial.model)
+    model, pool, rows = short_model(trial.model, trial.kv_cache_dtype)
+    entries = _set_up(trial.model, trial.kv_cache_dtype, trial.spans, trial.sampling)
     try:
-        Forward(model, _kernels(trial), rows.columns, pool)(_set_up(trial.model, trial.spans, trial.sampling))
+        Forward(model, _kernels(trial), rows.columns, pool)(entries)
     except triton.OutOfResources:
         return False
     return True

@@ -4,9 +4,11 @@ python benchmarks/tune_attention.py llama-3.1-8b qwen3-0.6b
 """
 
 import argparse
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from splitserve.runner.kv_pool import FP8_TYPES
 from splitserve_kernels.decode_attention import DecodeTiles
 from splitserve_kernels.prefill_attention import PrefillTiles
 from step_timer import Trial, compile_in_parallel, lengths_when_left, microseconds
@@ -46,8 +48,13 @@ def report(title: str, trials: Sequence[Trial]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+", help="benchmark shapes, model folders or hub repositories")
-    for name in parser.parse_args().models:
-        trials = cases(name)
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", *FP8_TYPES])
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        trials = {
+            title: [dataclasses.replace(trial, kv_cache_dtype=arguments.kv_cache_dtype) for trial in each]
+            for title, each in cases(name).items()
+        }
         compile_in_parallel(trials["decode 1 x 256"] + trials["prefill 16 x 512"])
         for title, each in trials.items():
             report(f"{name}, {title}", each)

@@ -25,7 +25,7 @@ SHARED_BYTES = 220 * 1024
 
 
 def linear_shapes(name: str) -> list[LinearShape]:
-    model, _, _ = short_model(name)
+    model, _, _ = short_model(name, "auto")
     layers = {
         path.rpartition(".")[2]: module for path, module in model.named_modules() if path.endswith(("proj", "head"))
     }

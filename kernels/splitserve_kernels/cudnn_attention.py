@@ -48,7 +48,7 @@ class CudnnPrefillAttention:
 
 def _attend(rotated: Rotated, head: FreshPrompt) -> torch.Tensor:
     tokens = slice(head.first_token, head.first_token + head.num_tokens)
-    queries, keys, values = (tensor[tokens].transpose(0, 1)[None] for tensor in rotated)
+    queries, keys, values = (tensor[tokens].transpose(0, 1)[None] for tensor in rotated[:3])
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         outputs = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
     return outputs[0].transpose(0, 1)

@@ -19,9 +19,12 @@ from splitserve_kernels.chaining import (
     prefetch,
     wait_for_inputs,
 )
+from splitserve_kernels.dequantize import fp8_argument
+from splitserve_kernels.fp8_cache import for_products, store_kv
 from splitserve_kernels.operands import GroupBatch, Rotary
 from splitserve_kernels.paged import (
     attend,
+    attend_to_fp8,
     fit_tile,
     key_offsets,
     load_keys_and_values,
@@ -50,6 +53,12 @@ TILES_BY_ENTRIES = {
     16: DecodeTiles(32, 64, 2, 1, 5),
     48: DecodeTiles(32, 64, 3, 1, 7),
     256: DecodeTiles(32, 64, 4, 1, 7),
+}
+FP8_TILES_BY_ENTRIES = {
+    1: DecodeTiles(32, 32, 4, 1, 3),
+    16: DecodeTiles(32, 64, 8, 1, 3),
+    48: DecodeTiles(32, 64, 6, 1, 5),
+    256: DecodeTiles(64, 64, 1, 2, 3),
 }
 
 
@@ -133,6 +142,8 @@ def _decode_attention(
     query_gains: tl.tensor,
     key_gains: tl.tensor,
     eps: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     scale_log2: tl.tensor,
     page_table_stride: tl.tensor,
     GROUP: tl.constexpr,
@@ -183,20 +194,27 @@ def _decode_attention(
     new_key = load_rotated(qkv + (NUM_HEADS + kv_head) * HEAD_DIM, in_head, key_rotation, eps, HEAD_DIM, BLOCK_DIM)
     new_value = tl.load(qkv + (NUM_HEADS + NUM_KV_HEADS + kv_head) * HEAD_DIM + channels, in_head, other=0.0)
     if is_last:
-        tl.store(new_slot + channels, new_key, in_head)
-        tl.store(new_slot + VALUES + channels, new_value, in_head)
+        new_key = store_kv(new_slot + channels, new_key, in_head, key_scale)
+        new_value = store_kv(new_slot + VALUES + channels, new_value, in_head, value_scale)
 
     # The last split starts its softmax from the new token, so it need not read back what it has just written.
     new_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale_log2
     peak = tl.where(is_last, new_score, float("-inf"))
     total = tl.where(is_last, 1.0, tl.zeros((BLOCK_QUERIES,), tl.float32))
     weighted = total[:, None] * new_value.to(tl.float32)
-    for first in tl.range(start, end, BLOCK_TOKENS):
-        present = first + tokens < end
-        keys, values = load_keys_and_values(
-            cache, page_ids, first + tokens, present, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
-        )
-        peak, total, weighted = attend(queries, keys, values, present[None, :], scale_log2, peak, total, weighted)
+    if cache.dtype.element_ty.primitive_bitwidth == 8:
+        peak, total, weighted = attend_to_fp8(
+            for_products(queries, cache), cache, page_ids, start, end, scale_log2 * key_scale, peak, total,
+            weighted / value_scale, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_TOKENS,
+        )  # fmt: skip
+        weighted *= value_scale
+    else:
+        for first in tl.range(start, end, BLOCK_TOKENS):
+            present = first + tokens < end
+            keys, values = load_keys_and_values(
+                cache, page_ids, first + tokens, present, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
+            )
+            peak, total, weighted = attend(queries, keys, values, present[None, :], scale_log2, peak, total, weighted)
 
     outputs += entry * NUM_HEADS * HEAD_DIM
     if num_splits == 1:
@@ -234,7 +252,7 @@ class DecodeAttention:
         entries = group.batch.entries
         num_entries = len(entries) if every_entry else entries.max_decodes
         self._group = group
-        self._tiles = tiles or by_count(TILES_BY_ENTRIES, num_entries)
+        self._tiles = tiles or by_count(FP8_TILES_BY_ENTRIES if group.is_fp8 else TILES_BY_ENTRIES, num_entries)
         num_programs = self._tiles.programs_per_multiprocessor * num_multiprocessors()
         num_even_splits = max(num_programs // group.num_kv_heads, 1)
         # Each entry can leave one short split over.
@@ -262,7 +280,7 @@ class DecodeAttention:
         block_dim = triton.next_power_of_2(head_dim)
         _decode_attention[(self._num_splits * group.num_kv_heads,)](
             qkv,
-            cache,
+            fp8_argument(cache),
             outputs,
             group.page_table,
             self._splits,
@@ -270,6 +288,7 @@ class DecodeAttention:
             qkv.new_empty(self._num_splits, num_heads, block_dim, dtype=torch.float32),
             qkv.new_empty(self._num_splits, num_heads, dtype=torch.float32),
             *rotary_arguments(rotary),
+            *rotary.kv_scales,
             softmax_scale_log2(head_dim),
             group.page_table.stride(0),
             GROUP=num_heads // group.num_kv_heads,

@@ -3,6 +3,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from splitserve_kernels.fp8_cache_twin import from_cache, indexable, to_cache
 from splitserve_kernels.operands import GroupBatch, Rotary
 from splitserve_kernels.rope_twin import rotate
 
@@ -31,13 +32,15 @@ class DecodeAttention:
 
     def __call__(self, qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, outputs: torch.Tensor) -> None:
         num_kv_heads, head_dim = self._group.num_kv_heads, qkv.shape[-1]
-        queries, new_keys, new_values = rotate(qkv[: self._num_entries], rotary, self._positions, num_kv_heads)
-        rows = cache.view(-1, head_dim)
-        rows.index_copy_(0, self._new_rows, torch.cat([new_keys, new_values], dim=1).view(-1, head_dim))
+        queries, new_keys, new_values, _ = rotate(qkv[: self._num_entries], rotary, self._positions, num_kv_heads)
+        rows, (key_scale, value_scale) = cache.view(-1, head_dim), rotary.kv_scales
+        pair = [to_cache(new_keys, cache.dtype, key_scale), to_cache(new_values, cache.dtype, value_scale)]
+        indexable(rows).index_copy_(0, self._new_rows, indexable(torch.cat(pair, dim=1)).view(-1, head_dim))
         for entries, cache_rows, visible in self._bundles:
             # The query heads of a KV head pass for so many queries of that head.
             grouped = queries[entries].unflatten(1, (num_kv_heads, -1))
             keys, values = rows.index_select(0, cache_rows).view(2, len(grouped), num_kv_heads, -1, head_dim)
+            keys, values = from_cache(keys, qkv.dtype, key_scale), from_cache(values, qkv.dtype, value_scale)
             outputs[entries] = functional.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)
 
     def _plan_bundle(self, entries: slice) -> Bundle:

@@ -11,6 +11,7 @@ import triton.language as tl
 from splitserve_kernels.quantized import FP8, Quantized
 
 MIN_FP8_ARCHITECTURE = 89
+FP8_STAND_INS = {FP8: torch.uint8, torch.float8_e5m2: torch.int8}
 BLOCK_ROWS, BLOCK_INPUTS = 16, 256
 
 
@@ -22,10 +23,14 @@ def has_fp8() -> bool:
     return bool(target.backend == "cuda" and target.arch >= MIN_FP8_ARCHITECTURE)
 
 
+def fp8_argument(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU without FP8 gets integers in its place, whose type still names the format."""
+    return tensor.view(FP8_STAND_INS[tensor.dtype]) if tensor.dtype in FP8_STAND_INS and not has_fp8() else tensor
+
+
 def weight_arguments(weight: Quantized) -> dict[str, Any]:
-    """A GPU without FP8 gets such codes as uint8, so that the codes' type always names their format."""
     return {
-        "codes": weight.codes.view(torch.uint8) if weight.codes.dtype == FP8 and not has_fp8() else weight.codes,
+        "codes": fp8_argument(weight.codes),
         "scales": weight.scales,
         "offsets": weight.offsets,
         "NUM_INPUTS": weight.num_inputs,
@@ -45,7 +50,9 @@ def fp8_values(codes: tl.tensor) -> tl.tensor:
     if codes.dtype == tl.uint8:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
         return bits.to(tl.float16, bitcast=True) * 256
-    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+    elif codes.dtype == tl.int8:  # noqa: RET505 (Triton compiles whatever follows a return)
+        return (codes.to(tl.int16) << 8).to(tl.float16, bitcast=True)
+    else:
         return codes.to(tl.float16)
 
 

@@ -72,7 +72,8 @@ class GroupBatch:
     slots: Tensor  # [token]
     page_size: int
     num_kv_heads: int
-    head_bytes: int  # of one key
+    head_bytes: int  # of one key, as it is computed
+    is_fp8: bool = False
 
 
 class AdapterWeights(NamedTuple):
@@ -91,17 +92,26 @@ class Norm(NamedTuple):
     eps: float
 
 
+class KvScales(NamedTuple):
+    """An FP8 cache holds keys and values divided by these. Any other ignores them."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
 class Rotary(NamedTuple):
-    """What happens to queries and keys between their projection and attention."""
+    """What happens to queries, keys and values between their projection and attention."""
 
     cos_sin: Tensor  # [position, channel] float32: a half of cosines, then a half of sines
     query_norm: Norm | None = None  # both norms or neither, with one eps
     key_norm: Norm | None = None
+    kv_scales: KvScales = KvScales()
 
 
 class Rotated(NamedTuple):
-    """The tokens of a step, ready for attention: [token, head, channel] each."""
+    """The tokens of a step, ready for attention: [token, head, channel] each. They are rounded as the cache's are."""
 
     queries: Tensor
     keys: Tensor
     values: Tensor
+    kv_scales: KvScales = KvScales()  # of the cache

@@ -5,6 +5,8 @@ import math
 import triton
 import triton.language as tl
 
+from splitserve_kernels.fp8_cache import widen, widen_half
+
 
 def softmax_scale_log2(head_dim: int) -> float:
     """The kernels exponentiate in base 2, which is one instruction."""
@@ -60,14 +62,65 @@ def attend(
     weighted: tl.tensor,
 ) -> tl.tensor:
     """Fold one tile into a running softmax: per query its highest score, its sum of weights and its weighted values."""
-    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    weights, decay, peak, total = _weigh(queries, keys, visible, scale_log2, peak, total)
+    return peak, total, _add_values(weights, widen(values, queries.dtype), weighted * decay[:, None])
+
+
+@triton.jit
+def attend_to_fp8(
+    queries: tl.tensor,
+    head_cache: tl.tensor,
+    page_ids: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale_log2: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tl.tensor:
+    """`attend` for all tiles from `start` to `end`.
+
+    Values must be transposed on their way to the tensor cores, which shared memory does only for 16 bits at a time. So
+    they are read as pairs of channels, and the even and the odd channels have a product each.
+    """
+    BLOCK_DIM: tl.constexpr = queries.shape[1]
+    CODE: tl.constexpr = head_cache.dtype.element_ty
+    channels, pairs = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_DIM // 2)[None, :]
+    head_values = (head_cache + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM).to(tl.pointer_type(tl.uint16))
+    even, odd = weighted.reshape(weighted.shape[0], BLOCK_DIM // 2, 2).split()
+    for first in tl.range(start, end, BLOCK_TOKENS):
+        positions = first + tl.arange(0, BLOCK_TOKENS)
+        present = positions < end
+        offsets = key_offsets(page_ids, positions, present, NUM_KV_HEADS, HEAD_DIM // 2, PAGE_SIZE)[:, None]
+        keys = tl.load(head_cache + 2 * offsets + channels, present[:, None] & (channels < HEAD_DIM), other=0.0)
+        both = tl.load(head_values + offsets + pairs, present[:, None] & (pairs < HEAD_DIM // 2), other=0)
+        weights, decay, peak, total = _weigh(queries, keys, present[None, :], scale_log2, peak, total)
+        even = _add_values(weights, widen_half(both, 0, CODE, queries.dtype), even * decay[:, None])
+        odd = _add_values(weights, widen_half(both, 1, CODE, queries.dtype), odd * decay[:, None])
+    return peak, total, tl.interleave(even, odd)
+
+
+@triton.jit
+def _weigh(
+    queries: tl.tensor, keys: tl.tensor, visible: tl.tensor, scale_log2: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tl.tensor:
+    """The tile's weights, the factor on all earlier ones, and the new peak and total."""
+    scores = tl.dot(queries, widen(keys, queries.dtype).T, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)
     weights = tl.exp2(scores * scale_log2 - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), weighted
+    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _add_values(weights: tl.tensor, values: tl.tensor, weighted: tl.tensor) -> tl.tensor:
+    return tl.dot(weights.to(values.dtype), values, weighted, input_precision="ieee")
 
 
 @triton.jit

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 
 from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
-from splitserve_kernels.operands import GroupBatch, Rotated
+from splitserve_kernels.dequantize import fp8_argument
+from splitserve_kernels.fp8_cache import for_products
+from splitserve_kernels.operands import GroupBatch, KvScales, Rotated
 from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, locate_piece, softmax_scale_log2
 
 # A planned block of queries is: row, first token, that token's position, number of tokens.
@@ -63,6 +65,7 @@ def _prefill_attention(
     page_table: tl.tensor,
     blocks: tl.tensor,
     scale_log2: tl.tensor,
+    value_scale: tl.tensor,
     query_stride: tl.tensor,
     page_table_stride: tl.tensor,
     NUM_HEADS: tl.constexpr,
@@ -92,7 +95,7 @@ def _prefill_attention(
     members, channels = tl.arange(0, BLOCK_QUERIES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     tokens = (first_token + members).to(tl.int64)
     mask = (members < size) & (channels < HEAD_DIM)
-    block = tl.load(queries + tokens * query_stride + head * HEAD_DIM + channels, mask, other=0.0)
+    block = for_products(tl.load(queries + tokens * query_stride + head * HEAD_DIM + channels, mask, other=0.0), cache)
 
     peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -111,7 +114,8 @@ def _prefill_attention(
         )
         visible = positions[None, :] <= first_position + members
         peak, total, weighted = attend(block, keys, values, visible, scale_log2, peak, total, weighted)
-    tl.store(outputs + (tokens * NUM_HEADS + head) * HEAD_DIM + channels, weighted / total[:, None], mask)
+    outputs += (tokens * NUM_HEADS + head) * HEAD_DIM + channels
+    tl.store(outputs, weighted * (value_scale / total)[:, None], mask)
 
 
 class PrefillAttention:
@@ -145,13 +149,15 @@ class PrefillAttention:
         group, queries = self._group, rotated.queries
         _, num_heads, head_dim = queries.shape
         outputs = queries.new_empty(queries.shape)
+        key_scale, value_scale = rotated.kv_scales if cache.itemsize == 1 else KvScales()
         _prefill_attention[(self._num_blocks * num_heads,)](
             queries,
-            cache,
+            fp8_argument(cache),
             outputs,
             group.page_table,
             self._blocks,
-            softmax_scale_log2(head_dim),
+            softmax_scale_log2(head_dim) * key_scale,
+            value_scale,
             queries.stride(0),
             group.page_table.stride(0),
             NUM_HEADS=num_heads,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from splitserve_kernels.fp8_cache_twin import from_cache
 from splitserve_kernels.operands import GroupBatch, Rotated
 
 # Queries that follow a prefix need an explicit mask of queries x keys, so they attend this many at a time.
@@ -33,6 +34,8 @@ class PrefillAttention:
         for tokens, page_ids, first_position in self._spans:
             queries = rotated.queries[tokens].transpose(0, 1)[None]
             keys, values = cache[page_ids].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
+            keys = from_cache(keys, queries.dtype, rotated.kv_scales.key)
+            values = from_cache(values, queries.dtype, rotated.kv_scales.value)
             outputs[tokens] = _attend_causally(queries, keys, values, first_position)[0].transpose(0, 1)
         return outputs
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 
 from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
+from splitserve_kernels.dequantize import fp8_argument
+from splitserve_kernels.fp8_cache import store_kv
 from splitserve_kernels.operands import GroupBatch, Rotary, Rotated
 
 
@@ -58,6 +60,8 @@ def _rotate_and_store(
     query_gains: tl.tensor,
     key_gains: tl.tensor,
     eps: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -77,7 +81,8 @@ def _rotate_and_store(
         return
 
     qkv += token * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM
-    rotated += token * (NUM_HEADS + NUM_KV_HEADS) * HEAD_DIM
+    IS_FP8: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth == 8
+    rotated += token * (NUM_HEADS + (2 if IS_FP8 else 1) * NUM_KV_HEADS) * HEAD_DIM
     heads, channels = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     kv_mask = (heads < NUM_KV_HEADS) & (channels < HEAD_DIM)
     keys = load_rotated(qkv + (NUM_HEADS + heads) * HEAD_DIM, kv_mask, key_rotation, eps, HEAD_DIM, BLOCK_DIM)
@@ -87,11 +92,13 @@ def _rotate_and_store(
         mask = (first_head + heads < NUM_HEADS) & (channels < HEAD_DIM)
         queries = load_rotated(qkv + offsets, mask, query_rotation, eps, HEAD_DIM, BLOCK_DIM)
         tl.store(rotated + offsets + channels, queries, mask)
-    tl.store(rotated + (NUM_HEADS + heads) * HEAD_DIM + channels, keys, kv_mask)
 
     cache += ((slot // PAGE_SIZE * 2 * NUM_KV_HEADS + heads) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM + channels
-    tl.store(cache, keys, kv_mask)
-    tl.store(cache + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, values, kv_mask)
+    rotated += (NUM_HEADS + heads) * HEAD_DIM + channels
+    tl.store(rotated, store_kv(cache, keys, kv_mask, key_scale), kv_mask)
+    values = store_kv(cache + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, values, kv_mask, value_scale)
+    if IS_FP8:
+        tl.store(rotated + NUM_KV_HEADS * HEAD_DIM, values, kv_mask)
 
 
 def rotary_arguments(rotary: Rotary) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, float | None]:
@@ -109,14 +116,16 @@ def rotate_and_store(qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, gro
     num_tokens, _, head_dim = qkv.shape
     num_kv_heads = group.num_kv_heads
     num_heads = qkv.shape[1] - 2 * num_kv_heads
-    rotated = qkv.new_empty(num_tokens, num_heads + num_kv_heads, head_dim)
+    is_fp8 = cache.itemsize == 1  # then the values change too
+    rotated = qkv.new_empty(num_tokens, num_heads + (1 + is_fp8) * num_kv_heads, head_dim)
     _rotate_and_store[(num_tokens,)](
         qkv,
         rotated,
-        cache,
+        fp8_argument(cache),
         group.batch.positions,
         group.slots,
         *rotary_arguments(rotary),
+        *rotary.kv_scales,
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
@@ -126,4 +135,5 @@ def rotate_and_store(qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, gro
         num_warps=2,
         **chained(),
     )
-    return Rotated(rotated[:, :num_heads], rotated[:, num_heads:], qkv[:, num_heads + num_kv_heads :])
+    keys, values = rotated.narrow(1, num_heads, num_kv_heads), (rotated if is_fp8 else qkv)[:, -num_kv_heads:]
+    return Rotated(rotated[:, :num_heads], keys, values, rotary.kv_scales)

@@ -1,5 +1,6 @@
 import torch
 
+from splitserve_kernels.fp8_cache_twin import from_cache, indexable, to_cache
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import GroupBatch, Rotary, Rotated
 
@@ -18,9 +19,13 @@ def rotate(qkv: torch.Tensor, rotary: Rotary, positions: torch.Tensor, num_kv_he
 
 
 def rotate_and_store(qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, group: GroupBatch) -> Rotated:
-    rotated = rotate(qkv, rotary, group.batch.positions, group.num_kv_heads)
+    queries, keys, values, _ = rotate(qkv, rotary, group.batch.positions, group.num_kv_heads)
+    scales = rotary.kv_scales
+    keys, values = to_cache(keys, cache.dtype, scales.key), to_cache(values, cache.dtype, scales.value)
     stored = group.slots >= 0
     slots = group.slots[stored]
-    pairs = torch.stack([rotated.keys, rotated.values], dim=1)[stored]
-    cache[slots // group.page_size, :, :, slots % group.page_size] = pairs
-    return rotated
+    pairs = torch.stack([indexable(keys), indexable(values)], dim=1)[stored]
+    indexable(cache)[slots // group.page_size, :, :, slots % group.page_size] = pairs
+    return Rotated(
+        queries, from_cache(keys, qkv.dtype, scales.key), from_cache(values, qkv.dtype, scales.value), scales
+    )

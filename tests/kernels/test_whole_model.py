@@ -1,7 +1,10 @@
 import dataclasses
 
+import pytest
+
 from logit_rig import LogitRig, transformers_logits, worst_error
-from splitserve_kernels.suite import triton_suite
+from quantized_models import with_kv_scales
+from splitserve_kernels.suite import torch_suite, triton_suite
 from tiny_adapters import ALL_LINEAR, peft_logits, write_adapter
 from tiny_models import distinct_ids, write_tiny_model
 
@@ -25,3 +28,13 @@ def test_the_kernels_together_match_peft(tmp_path):
     answers = rig.generate(prompts, 2, [{}, {"adapter": rig.digests[adapter]}])
     expected = map(peft_logits, [model_path] * 2, [None, adapter], prompts, [answer.token_ids for answer in answers])
     assert worst_error([answer.logits.cpu() for answer in answers], list(expected)) < 1e-4
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8_e4m3"])
+def test_the_kernels_treat_a_checkpoints_kv_scales_as_the_twins_do(kv_cache_dtype, tmp_path):
+    source = write_tiny_model(tmp_path / "source", "qwen2", num_hidden_layers=1)
+    model_path, logits = with_kv_scales(source, tmp_path / "scaled", [(0.023, 0.004)]), []
+    for kernels in (dataclasses.replace(triton_suite(), warm_up_sizes=()), torch_suite()):
+        rig = LogitRig(model_path, kernels, chunked_prefill_size=20, max_total_tokens=64, kv_cache_dtype=kv_cache_dtype)
+        logits.append([answer.logits for answer in rig.generate([distinct_ids(26)], 2)])
+    assert worst_error(*logits) < 2e-3

@@ -9,18 +9,20 @@ import gguf
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import splitserve
 from gguf_files import stored_as, write_gguf
-from quantized_models import assert_matches, load
+from logit_rig import transformers_logits, worst_error
+from quantized_models import assert_matches, load, rig_for
 from splitserve.errors import StartupError
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.layers.quantized import held_bytes
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.gguf.tokenizer import tokenizer_texts
 from splitserve.options import ModelOptions
-from tiny_models import reference_greedy, tiny_tokenizer, write_tiny_model
+from tiny_models import distinct_ids, reference_greedy, tiny_tokenizer, write_tiny_model
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 TEXTS = ["kaba kabamu", "  I'll say 12345 times:\n\n\t'naïve' 🦙!  ", "<|im_start|>user\nda<|im_end|>"]
@@ -55,6 +57,18 @@ def test_each_family_matches_with_mixed_types_in_a_split_file(family, settings, 
     dequantized = write_gguf(source, tmp_path / "model.gguf", ["Q4_K", "Q6_K", "F16"], split_max_tensors=5)
     assert len(list(tmp_path.glob("model-0000?-of-0000?.gguf"))) > 2
     assert_matches(tmp_path, dequantized, device)
+
+
+@pytest.mark.gpu
+def test_a_file_of_mixed_types_matches_in_bfloat16(llama, tmp_path):
+    dequantized = write_gguf(llama, tmp_path / "model.gguf", ["Q4_K", "Q6_K", "Q4_0", "Q8_0"])
+    sizes = {"chunked_prefill_size": 512, "max_total_tokens": 1024}
+    rig, prompts = rig_for(tmp_path, "cuda", dtype="bfloat16", **sizes), [distinct_ids(400), distinct_ids(100, 1), [7]]
+    answers = rig.generate(prompts, 5)
+    exact, theirs = (
+        transformers_logits(dequantized, prompts, answers, each, "cuda") for each in (torch.float32, rig.dtype)
+    )
+    assert worst_error([answer.logits for answer in answers], exact) < 1.5 * worst_error(theirs, exact)
 
 
 def test_projections_stay_quantized(llama, tmp_path):

@@ -9,23 +9,17 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quantized_models import dequantized_by_torchao
+from quantized_models import dequantized_by_torchao, start
 from splitserve.errors import StartupError
 from splitserve.layers.quantized import quantized_views, tensors_of
 from splitserve.loading.checkpoint import Checkpoint
-from splitserve.options import ModelOptions, ServeOptions, from_mapping
+from splitserve.options import ModelOptions
 from splitserve.runner import startup
 from splitserve.runner.memory import Memory
 from tiny_models import write_tiny_model
 
 AWQ = Path(__file__).with_name("written") / "awq"
 V_PROJ = "model.layers.1.self_attn.v_proj.weight"
-
-
-def start(model_path, **settings):
-    defaults = {"model_path": str(model_path), "device": "cpu", "max_running_requests": 2, "max_total_tokens": 64}
-    options = from_mapping(ServeOptions, defaults | {"chunked_prefill_size": 16} | settings)
-    return startup.start_runner(options.model, options.runner, options.scheduler)
 
 
 class PeakMemory(TorchDispatchMode):

@@ -15,7 +15,7 @@ from adapter_cases import random_slots
 from kernel_cases import Step, random_norm, random_rotary
 from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
-from splitserve_kernels.decode_attention import TILES_BY_ENTRIES, DecodeAttention
+from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
@@ -44,13 +44,13 @@ def compile_instead_of_launching():
     triton.JITFunction.run = compile_only
 
 
-def launch_attention(head_dim, dtype, normed):
+def launch_attention(head_dim, dtype, normed, fp8=None):
     kernels, step = triton_suite(), Step([(5, 1), (0, 9)])
-    cache = step.cache(8, head_dim, dtype, [0, 0])
-    group, qkv = step.group(cache), torch.empty(10, 48, head_dim, dtype=dtype)
+    cache = step.cache(8, head_dim, dtype, [0, 0]).to(fp8 or dtype)
+    group, qkv = step.group(cache, dtype), torch.empty(10, 48, head_dim, dtype=dtype)
     rotary = random_rotary(head_dim, 16, dtype, normed)
     outputs = kernels.plan_prefill(group)(kernels.rotate_and_store(qkv, rotary, cache, group), cache)
-    for tiles in TILES_BY_ENTRIES.values():
+    for tiles in [FP8_TILES_BY_ENTRIES[256]] if fp8 else TILES_BY_ENTRIES.values():
         DecodeAttention(group, False, tiles)(qkv, rotary, cache, outputs)
 
 
@@ -90,6 +90,7 @@ def launch_everything():
     launch_attention(80, torch.float16, normed=True)
     launch_attention(256, torch.bfloat16, normed=True)
     launch_attention(128, torch.float32, normed=False)
+    launch_attention(128, torch.bfloat16, normed=True, fp8=torch.float8_e4m3fn)
     for num_tokens in (1, 2):
         linear(
             torch.empty(num_tokens, 301), torch.empty(70, 301), torch.empty(70), random_norm(301, torch.float32), True

@@ -25,6 +25,8 @@ def integers(values):
 
 def in_float32(operand):
     """A copy for the twin, which is the more exact for it."""
+    if isinstance(operand, torch.Tensor) and operand.itemsize == 1:
+        return operand.clone()
     if isinstance(operand, tuple):
         return type(operand)(*map(in_float32, operand))
     return operand.to(torch.float32, copy=True) if isinstance(operand, torch.Tensor) else operand
@@ -106,11 +108,10 @@ class Step:
         columns = {name: value.clone() for name, value in vars(self.rows).items() if isinstance(value, torch.Tensor)}
         return dataclasses.replace(self.rows, **columns)
 
-    def group(self, cache):
-        head_bytes = cache.shape[-1] * cache.element_size()
-        return GroupBatch(
-            self.batch, self.rows.page_tables[0], self.batch.slots[0], self.page_size, cache.shape[2], head_bytes
-        )
+    def group(self, cache, dtype=None):
+        head_bytes = cache.shape[-1] * (dtype or cache.dtype).itemsize
+        sizes = (self.page_size, cache.shape[2], head_bytes)
+        return GroupBatch(self.batch, self.rows.page_tables[0], self.batch.slots[0], *sizes, cache.itemsize == 1)
 
     def cache(self, num_kv_heads, head_dim, dtype, lengths):
         """Random KV for the first `lengths` tokens of the entries, and NaN everywhere else."""

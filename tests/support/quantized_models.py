@@ -11,13 +11,14 @@ from safetensors.torch import load_file, save_file
 from logit_rig import LogitRig, transformers_logits, worst_error
 from splitserve.layers.quantized import quantized_views
 from splitserve.loading.checkpoint import Checkpoint
-from splitserve.options import ModelOptions
+from splitserve.options import ModelOptions, ServeOptions, from_mapping
+from splitserve.runner.startup import start_runner
 from tiny_models import distinct_ids
 
 
 def rig_for(model_path, device, is_quantized=True, **settings):
     sizes = {"chunked_prefill_size": 32, "max_total_tokens": 256, "max_running_requests": 2}
-    rig = LogitRig(str(model_path), device=device, dtype="float32", **sizes | settings)
+    rig = LogitRig(str(model_path), device=device, **{"dtype": "float32"} | sizes | settings)
     assert bool(quantized_views(rig.runner.forward.model)) == is_quantized
     return rig
 
@@ -31,6 +32,12 @@ def assert_matches(model_path, dequantized, device, **settings):
 
 def load(model_path, **settings):
     return Checkpoint.fetch(ModelOptions(str(model_path), **settings)).load(torch.device("cpu"))
+
+
+def start(model_path, **settings):
+    defaults = {"model_path": str(model_path), "device": "cpu", "max_running_requests": 2, "max_total_tokens": 64}
+    options = from_mapping(ServeOptions, defaults | {"chunked_prefill_size": 16} | settings)
+    return start_runner(options.model, options.runner, options.scheduler)
 
 
 def edit_checkpoint(folder, edit=lambda tensors: None, **settings):
@@ -49,6 +56,16 @@ def edit_checkpoint(folder, edit=lambda tensors: None, **settings):
 def with_weights(source, folder, weights):
     """A copy of the checkpoint at `source`, in which `weights` replace its own."""
     return edit_checkpoint(shutil.copytree(source, folder), lambda tensors: tensors.update(weights))
+
+
+def with_kv_scales(source, folder, scales, key_name="k_scale", value_name="v_scale"):
+    added = {
+        f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale)
+        for layer, pair in enumerate(scales)
+        for name, scale in zip((key_name, value_name), pair, strict=True)
+    }
+    settings = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    return edit_checkpoint(shutil.copytree(source, folder), lambda tensors: tensors.update(added), **settings)
 
 
 def dequantized_by_torchao(source, folder, torchao_config, dtype=torch.float32):

@@ -87,7 +87,7 @@ def _compressed_format(settings: dict[str, Any]) -> StoredFormat:
     if settings.get("transform_config"):
         raise StartupError("checkpoints that rotate their activations (transform_config) are not supported")
     _require("sparsity format", (settings.get("sparsity_config") or {}).get("format", "dense"), ("dense",))
-    schemes = [scheme for scheme in settings["config_groups"].values() if scheme.get("weights")]
+    schemes = [scheme for scheme in (settings.get("config_groups") or {}).values() if scheme.get("weights")]
     blocks = set()
     for scheme in schemes:
         weights = scheme["weights"]
@@ -96,7 +96,7 @@ def _compressed_format(settings: dict[str, Any]) -> StoredFormat:
         is_blocked = weights.get("block_structure")
         blocks.add(_block(weights["block_structure"]) if is_blocked else _group(weights.get("group_size")))
     rounds_inputs = all(scheme.get("input_activations") for scheme in schemes)
-    return StoredFormat("compressed-tensors", max(blocks), rounds_inputs=rounds_inputs)
+    return StoredFormat("compressed-tensors", max(blocks, default=(1, 0)), rounds_inputs=rounds_inputs)
 
 
 def _group(size: Any) -> tuple[int, int]:

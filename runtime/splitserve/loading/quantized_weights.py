@@ -9,13 +9,14 @@ from torch import Tensor
 from splitserve.errors import StartupError
 from splitserve.layers.quantized import Matrix, QuantizedLinear
 from splitserve.layers.weights import Projection, replace_projections
+from splitserve.loading.kv_scales import set_kv_scales
 from splitserve.loading.quantization import Recipe, StoredFormat
 from splitserve.loading.rounding import quantize
 from splitserve.loading.stored_matrices import StoredMatrix, is_quantized
 from splitserve.loading.weights import check_match, fill_dummy_tensor, open_safetensors
 from splitserve.models.decoder import Decoder
 
-# Inputs get their scales as they come, and the KV is not quantized.
+# Inputs get their scales as they come, and the scales of KV are read apart.
 UNUSED_SUFFIXES = (
     *(".input_scale", ".input_zero_point", ".input_scale_ub", ".activation_scale", ".output_scale", ".weight_shape"),
     *(".k_scale", ".v_scale", ".q_scale", ".kv_scale"),
@@ -69,6 +70,7 @@ def load_quantized(
             return QuantizedLinear(layer, [read(*part) for part in shapes.items()])
 
         replace_projections(model, replace)
+        set_kv_scales(model, stored)
         return names - {name for name in stored if not name.endswith(UNUSED_SUFFIXES)}
 
 

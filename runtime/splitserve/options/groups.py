@@ -80,6 +80,9 @@ class RunnerOptions:
         None, "The share of the device's memory, or of the container's limit, for weights plus KV. Default: automatic."
     )
     max_total_tokens: Count | None = option(None, "A cap on the tokens in the KV pool.")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto", "The type of cached keys and values. `auto` is the model's, and FP8 fits twice the tokens of 16 bits."
+    )
     page_size: Count = option(16, "Tokens in a KV page, a power of two. Prefix hits come in whole pages.")
     attention_backend: AttentionBackend | None = option(
         None,

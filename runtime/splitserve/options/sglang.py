@@ -26,7 +26,7 @@ IMPLEMENTED = """
     stream-interval stream-output incremental-streaming-output allow-auto-truncate preferred-sampling-params
     reasoning-parser tool-call-parser grammar-backend enable-custom-logit-processor weight-version config
     constrained-json-whitespace-pattern constrained-json-disable-any-whitespace disaggregation-transfer-backend
-    ssl-certfile ssl-keyfile quantization torchao-config
+    ssl-certfile ssl-keyfile quantization torchao-config kv-cache-dtype
 """
 
 ALWAYS_ON = """
@@ -155,8 +155,8 @@ REFUSED = {
         ep=1 expert-parallel-size=1 attn-dp-size=1 attn-cp-size=1 attention-context-parallel-size=1 dcp-size=1
         decode-context-parallel-size=1 moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1 nnodes=1 node-rank=0
     """,
-    "quantized KV, and calibrating weights": """
-        quantization-param-path= kv-cache-dtype=auto modelopt-quant=
+    "calibration, and scales from a file of their own": """
+        quantization-param-path= modelopt-quant=
         modelopt-checkpoint-restore-path= modelopt-checkpoint-save-path= modelopt-export-path= quantize-and-serve
         rl-quant-profile=
     """,

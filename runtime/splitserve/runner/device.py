@@ -59,14 +59,14 @@ def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dt
     decode: str | None = options.decode_attention_backend or options.attention_backend
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if {prefill, decode} & {"flashinfer", "fa3"}:
-        chosen = "flashinfer" if _has_flashinfer(capability, dtype, head_dim, options.page_size) else None
+        chosen = "flashinfer" if _has_flashinfer(capability, dtype, head_dim, options) else None
         prefill, decode = (chosen if backend in ("flashinfer", "fa3") else backend for backend in (prefill, decode))
     if capability < MIN_TRITON_CAPABILITY:
         for backend in {prefill, decode} - {None, "torch_native"}:
             raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
         if device.type == "cpu" and dtype == torch.bfloat16:
             try:
-                return cpu_suite(attends_by_torch=decode == "torch_native")
+                return cpu_suite(attends_by_torch=decode == "torch_native" or options.kv_cache_dtype != "auto")
             except BuildError as error:
                 logger.warning("Decoding will be slower, because gcc could not build the CPU's kernels: %s", error)
         return torch_suite()
@@ -84,13 +84,15 @@ def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dt
     )
 
 
-def _has_flashinfer(capability: tuple[int, int], dtype: torch.dtype, head_dim: int, page_size: int) -> bool:
+def _has_flashinfer(capability: tuple[int, int], dtype: torch.dtype, head_dim: int, options: RunnerOptions) -> bool:
     """SGLang's scripts often name it, and it changes no result. So where it cannot run, the default does."""
     if capability < MIN_FLASHINFER_CAPABILITY:
         lack = "a Hopper GPU or a later one"
+    elif options.kv_cache_dtype != "auto":
+        lack = "--kv-cache-dtype auto"
     elif importlib.util.find_spec("flashinfer") is None:
         lack = "pip install 'splitserve[flashinfer]'"
-    elif dtype.itemsize != 2 or head_dim not in FLASHINFER_HEAD_DIMS or page_size not in FLASHINFER_PAGE_SIZES:
+    elif dtype.itemsize != 2 or head_dim not in FLASHINFER_HEAD_DIMS or options.page_size not in FLASHINFER_PAGE_SIZES:
         lack = f"16-bit floats, heads of {FLASHINFER_HEAD_DIMS} channels and a --page-size of {FLASHINFER_PAGE_SIZES}"
     else:
         return True

@@ -62,8 +62,8 @@ class Forward:
 
     def _plan_attention(self, batch: Batch, group: int) -> GroupAttention:
         kind = self.pool.groups[group].kind
-        head_bytes = kind.head_dim * self.pool.dtype.itemsize
+        head_bytes = kind.head_dim * self.model.embed_tokens.weight.itemsize
         page_table, slots = self.rows.page_tables[group], batch.slots[group]
-        return GroupAttention(
-            self.kernels, GroupBatch(batch, page_table, slots, self.pool.page_size, kind.num_kv_heads, head_bytes)
-        )
+        sizes = (self.pool.page_size, kind.num_kv_heads, head_bytes)
+        is_fp8 = self.pool.dtype.itemsize == 1
+        return GroupAttention(self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8))

@@ -14,9 +14,11 @@ from splitserve.layers.context import LayerCache
 from splitserve.runner.host_pages import TorchHostPages
 from splitserve.runner.streams import beside_the_steps
 from splitserve.transfer.memory import Landing
+from splitserve_kernels.fp8_cache_twin import indexable
 
 # Part of the KV fingerprint. A page travels as [layer, then as `CacheKind.page_shape` says].
 PAGE_LAYOUT_VERSION = 1
+FP8_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}  # by --kv-cache-dtype
 
 
 def layers_by_kind(model: nn.Module) -> dict[CacheKind, list[Attention]]:
@@ -87,7 +89,7 @@ class KvPool:
         return TorchHostPages([_as_words(memory) for memory in self._memory], num_pages)
 
     def _pages(self, group: int) -> torch.Tensor:
-        return self._memory[group].transpose(0, 1)
+        return indexable(self._memory[group]).transpose(0, 1)
 
     def _views(self, group: int, page_ids: Sequence[int]) -> list[memoryview]:
         """Of each layer of each page, in host memory."""

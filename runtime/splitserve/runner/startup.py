@@ -28,7 +28,7 @@ from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.forward import Forward
 from splitserve.runner.inspection import SLICE_TOKENS
-from splitserve.runner.kv_pool import PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
+from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
 from splitserve.runner.layout import StepSize
 from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
@@ -80,7 +80,10 @@ def start_runner(
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
         ) from None
-    layout = [PAGE_LAYOUT_VERSION, options.page_size, *(group.page_bytes for group in runner.capacity.groups)]
+    sizes = (PAGE_LAYOUT_VERSION, options.page_size, *(group.page_bytes for group in runner.capacity.groups))
+    layout = [str(size) for size in sizes]
+    if options.kv_cache_dtype in FP8_TYPES:  # the two have pages of one size
+        layout.append(options.kv_cache_dtype)
     info = ModelInfo(
         model_path=model.model_path,
         model_type=config.transformers.model_type,
@@ -90,10 +93,10 @@ def start_runner(
         context_length=config.context_length,
         eos_token_ids=config.eos_token_ids,
         model_fingerprint=model_fingerprint,
-        kv_fingerprint=fingerprint([model_fingerprint, *map(str, layout)]),
+        kv_fingerprint=fingerprint([model_fingerprint, *layout]),
         weight_version=model.weight_version,
     )
-    weights = LiveWeights(decoder, checkpoint, model, list(map(str, layout)))
+    weights = LiveWeights(decoder, checkpoint, model, layout)
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
     memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
     profiler = TorchProfiler(device)
@@ -121,6 +124,7 @@ class RunnerBuilder:
         self._kernels = kernels
         self._options = options
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
+        self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
         budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
         self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
 
@@ -154,7 +158,7 @@ class RunnerBuilder:
 
     def _runner_with(self, num_pages: int) -> ModelRunner:
         limits = self._limits
-        pool = KvPool(self._model, num_pages, limits.page_size, self._dtype, self._device)
+        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(self._model, self._kernels, rows.columns, pool)
         capacity = dataclasses.replace(limits, groups=pool.groups)
@@ -168,7 +172,7 @@ class RunnerBuilder:
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
         )
-        num_pages = budget_bytes // bytes_per_page(self._model, limits.page_size, self._dtype)
+        num_pages = budget_bytes // bytes_per_page(self._model, limits.page_size, self._kv_dtype)
         if num_pages < MIN_POOL_PAGES:
             raise StartupError(
                 f"no memory is left for KV on {self._device}: of {memory.total_bytes / GIB:.2f} GiB, "
