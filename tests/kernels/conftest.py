@@ -1,14 +1,9 @@
 """With a GPU these tests run the kernels on it. Without one they run them in Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 
 from kernel_cases import DEVICE
-
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
