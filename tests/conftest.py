@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,10 @@ import pytest
 
 # Tests run several processes on few cores, where idle OpenMP threads spin and slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+HAS_GPU = importlib.import_module("torch").cuda.is_available()  # only now, since torch reads that variable
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported, which another conftest's libraries may do
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,15 +45,6 @@ def background():
     executor.shutdown(wait=False)
 
 
-def pytest_configure():
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported, which any test's libraries may do
-
-
 def pytest_runtest_setup(item):
-    import torch
-
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
