@@ -15,7 +15,7 @@ e2e/build-images.sh
 .venv/bin/python e2e/support/weights.py
 E2E_LOAD_IMAGE="$(printf %q "$cluster") load-image"
 export E2E_CLUSTER=$cluster E2E_LOAD_IMAGE HF_HUB_OFFLINE=1
-pytest() { "$cluster" exec -- .venv/bin/pytest e2e --verbose --durations=10 "$@"; }
+pytest() { "$cluster" exec -- .venv/bin/pytest e2e --verbose --durations=10 --timeout=1200 "$@"; }
 if (($#)); then
   pytest "$@"
 else

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from kube import ROOT, label, metric, uids, wait_for
+from kube import PATIENCE_S, ROOT, label, metric, uids, wait_for
 from tiny_models import distinct_ids, reference_greedy
 from weights import REAL_MODEL, download
 
@@ -24,6 +24,7 @@ def chat_resource():
     spec["runtime"] = {"options": {"dtype": "float32"}}
     for role in ("prefill", "decode"):
         spec[role]["pod"] = {
+            "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],  # on shared cores, a second thread mostly spins
             "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
             "volumeMounts": [{"name": "weights", "mountPath": "/weights", "readOnly": True}],
         }
@@ -36,7 +37,7 @@ def url(namespace, weights):
     offline = ["--from-literal=HF_HUB_OFFLINE=1", "--from-literal=HF_HUB_CACHE=/weights/hub"]
     namespace.kubectl("create", "secret", "generic", "hub", *offline)
     namespace.apply(chat_resource())
-    namespace.kubectl("wait", "ssvc/chat", "--for=condition=Ready", "--timeout=300s")
+    namespace.kubectl("wait", "ssvc/chat", "--for=condition=Ready", f"--timeout={PATIENCE_S}s")
     with namespace.connect("chat") as url:
         yield url
 

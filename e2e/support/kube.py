@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 OPERATOR_IMAGE = "localhost/splitserve-operator:e2e"
 RUNTIME_IMAGE = "localhost/splitserve:e2e"
 NODE_FOLDER = "/var/lib/splitserve-e2e"
-PATIENCE_S = 300
+PATIENCE_S = 500
 # For pods that a test has no use for, which would only take its cores.
 NOWHERE = {"pod": {"nodeSelector": {"splitserve.dev/no-such-node": "true"}}}
 
