@@ -32,6 +32,10 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia
 ENV TORCH_INDEX_URL=
 
 FROM python AS cpu
+# The bfloat16 kernels are compiled at each start, for the node's processor.
+RUN apt-get update -qq \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 ARG CPU_TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 ENV TORCH_INDEX_URL=$CPU_TORCH_INDEX_URL
 
