@@ -25,11 +25,12 @@ from splitserve_kernels.operands import GroupBatch, Rotary
 from splitserve_kernels.paged import (
     attend,
     attend_to_fp8,
+    capped,
     fit_tile,
     key_offsets,
     load_keys_and_values,
     locate_piece,
-    softmax_scale_log2,
+    scoring_arguments,
 )
 from splitserve_kernels.rope import load_rotated, load_rotation, rotary_arguments
 from splitserve_kernels.tuning import by_count
@@ -74,6 +75,7 @@ def _plan_splits(
     num_even_splits: tl.tensor,
     min_split_tokens: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_ENTRIES: tl.constexpr,
 ) -> None:
     split = tl.program_id(0)
@@ -82,12 +84,15 @@ def _plan_splits(
     num_new = tl.load(token_starts + entries + 1, inside, other=0) - tl.load(token_starts + entries, inside, other=0)
     included = (num_new > 0) & (num_new <= max_tokens)
     num_cached = tl.load(lengths + entries, included, other=1) - 1
-    split_tokens = tl.maximum(tl.cdiv(tl.sum(num_cached), num_even_splits * min_split_tokens), 1) * min_split_tokens
-    counts = tl.where(included, tl.maximum(tl.cdiv(num_cached, split_tokens), 1), 0)
+    num_seen = tl.minimum(num_cached, WINDOW - 1) if WINDOW else num_cached
+    split_tokens = tl.maximum(tl.cdiv(tl.sum(num_seen), num_even_splits * min_split_tokens), 1) * min_split_tokens
+    counts = tl.where(included, tl.maximum(tl.cdiv(num_seen, split_tokens), 1), 0)
 
     entry, first_split = locate_piece(split, counts)
     position = tl.sum(tl.where(entries == entry, num_cached, 0))
     start = (split - first_split) * split_tokens
+    if WINDOW:
+        start += tl.maximum(position - (WINDOW - 1), 0)
     splits += split * SPLIT_FIELDS
     tl.store(splits, entry)
     tl.store(splits + 1, tl.load(rows + entry, entry < num_entries, other=0))
@@ -101,7 +106,7 @@ def _plan_splits(
 
 
 @triton.jit
-def _merge_splits(
+def merge_splits(
     partials: tl.tensor,
     log_totals: tl.tensor,
     num_splits: tl.tensor,
@@ -145,11 +150,13 @@ def _decode_attention(
     key_scale: tl.tensor,
     value_scale: tl.tensor,
     scale_log2: tl.tensor,
+    cap: tl.tensor,
     page_table_stride: tl.tensor,
     GROUP: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    START_ALIGNMENT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -162,7 +169,7 @@ def _decode_attention(
     split, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
     splits += split * SPLIT_FIELDS
     entry, row, position = tl.load(splits), tl.load(splits + 1), tl.load(splits + 2)
-    start, end = tl.multiple_of(tl.load(splits + 3), 16), tl.load(splits + 4)
+    start, end = tl.multiple_of(tl.load(splits + 3), START_ALIGNMENT), tl.load(splits + 4)
     first_split, num_splits = tl.load(splits + 5), tl.load(splits + 6)
     if num_splits == 0:
         if tl.program_id(0) == 0:
@@ -198,13 +205,13 @@ def _decode_attention(
         new_value = store_kv(new_slot + VALUES + channels, new_value, in_head, value_scale)
 
     # The last split starts its softmax from the new token, so it need not read back what it has just written.
-    new_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale_log2
+    new_score = capped(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), cap) * scale_log2
     peak = tl.where(is_last, new_score, float("-inf"))
     total = tl.where(is_last, 1.0, tl.zeros((BLOCK_QUERIES,), tl.float32))
     weighted = total[:, None] * new_value.to(tl.float32)
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         peak, total, weighted = attend_to_fp8(
-            for_products(queries, cache), cache, page_ids, start, end, scale_log2 * key_scale, peak, total,
+            for_products(queries, cache), cache, page_ids, start, end, scale_log2, key_scale, cap, peak, total,
             weighted / value_scale, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_TOKENS,
         )  # fmt: skip
         weighted *= value_scale
@@ -214,7 +221,9 @@ def _decode_attention(
             keys, values = load_keys_and_values(
                 cache, page_ids, first + tokens, present, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
             )
-            peak, total, weighted = attend(queries, keys, values, present[None, :], scale_log2, peak, total, weighted)
+            peak, total, weighted = attend(
+                queries, keys, values, present[None, :], scale_log2, cap, peak, total, weighted
+            )
 
     outputs += entry * NUM_HEADS * HEAD_DIM
     if num_splits == 1:
@@ -228,7 +237,7 @@ def _decode_attention(
     if tl.atomic_add(arrivals, 1, sem="acq_rel") == num_splits - 1:
         tl.store(arrivals, 0)  # for the next layer
         first_head = first_split * NUM_HEADS + kv_head * GROUP
-        merged = _merge_splits(
+        merged = merge_splits(
             partials + first_head * BLOCK_DIM,
             log_totals + first_head,
             num_splits,
@@ -242,6 +251,31 @@ def _decode_attention(
         tl.store(merged_heads + channels, merged, (merged_members < GROUP) & in_head)
 
 
+def plan_splits(group: GroupBatch, every_entry: bool, tiles: DecodeTiles) -> tuple[torch.Tensor, torch.Tensor]:
+    """The splits, and for each a count of arrivals per KV head."""
+    entries = group.batch.entries
+    num_entries = len(entries) if every_entry else entries.max_decodes
+    num_even_splits = max(tiles.programs_per_multiprocessor * num_multiprocessors() // group.num_kv_heads, 1)
+    num_splits = num_even_splits + num_entries  # each entry can leave one short split over
+    splits = entries.rows.new_empty(num_splits, SPLIT_FIELDS.value)
+    arrivals = entries.rows.new_empty(num_splits, group.num_kv_heads)
+    _plan_splits[(num_splits,)](
+        splits,
+        arrivals,
+        entries.rows,
+        entries.token_starts,
+        group.batch.lengths,
+        num_entries,
+        entries.num_tokens if every_entry else 1,
+        num_even_splits,
+        tiles.min_split_tokens,
+        NUM_KV_HEADS=group.num_kv_heads,
+        WINDOW=group.window,
+        BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
+    )
+    return splits, arrivals
+
+
 class DecodeAttention:
     """Plans a step once, for all layers of a cache group.
 
@@ -253,25 +287,8 @@ class DecodeAttention:
         num_entries = len(entries) if every_entry else entries.max_decodes
         self._group = group
         self._tiles = tiles or by_count(FP8_TILES_BY_ENTRIES if group.is_fp8 else TILES_BY_ENTRIES, num_entries)
-        num_programs = self._tiles.programs_per_multiprocessor * num_multiprocessors()
-        num_even_splits = max(num_programs // group.num_kv_heads, 1)
-        # Each entry can leave one short split over.
-        self._num_splits = num_even_splits + num_entries
-        self._splits = entries.rows.new_empty(self._num_splits, SPLIT_FIELDS.value)
-        self._arrivals = entries.rows.new_empty(self._num_splits, group.num_kv_heads)
-        _plan_splits[(self._num_splits,)](
-            self._splits,
-            self._arrivals,
-            entries.rows,
-            entries.token_starts,
-            group.batch.lengths,
-            num_entries,
-            entries.num_tokens if every_entry else 1,
-            num_even_splits,
-            self._tiles.min_split_tokens,
-            NUM_KV_HEADS=group.num_kv_heads,
-            BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
-        )
+        self._splits, self._arrivals = plan_splits(group, every_entry, self._tiles)
+        self._num_splits = len(self._splits)
 
     def __call__(self, qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, outputs: torch.Tensor) -> None:
         """`qkv` (as for `rotate_and_store`) and `outputs` are contiguous, [entry, head, channel]."""
@@ -289,12 +306,13 @@ class DecodeAttention:
             qkv.new_empty(self._num_splits, num_heads, dtype=torch.float32),
             *rotary_arguments(rotary),
             *rotary.kv_scales,
-            softmax_scale_log2(head_dim),
+            *scoring_arguments(rotary.scoring, head_dim),
             group.page_table.stride(0),
             GROUP=num_heads // group.num_kv_heads,
             NUM_KV_HEADS=group.num_kv_heads,
             HEAD_DIM=head_dim,
             PAGE_SIZE=group.page_size,
+            START_ALIGNMENT=1 if group.window else 16,
             BLOCK_GROUP=triton.next_power_of_2(num_heads // group.num_kv_heads),
             BLOCK_TOKENS=fit_tile(tiles.block_tokens, group.head_bytes),
             BLOCK_DIM=block_dim,

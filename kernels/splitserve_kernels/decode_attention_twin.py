@@ -1,11 +1,11 @@
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from splitserve_kernels.fp8_cache_twin import from_cache, indexable, to_cache
 from splitserve_kernels.operands import GroupBatch, Rotary
 from splitserve_kernels.rope_twin import rotate
+from splitserve_kernels.scoring_twin import attend
 
 # Entries attend together, padded to the longest, while that gathers no more than this many tokens.
 MAX_GATHERED_TOKENS = 16384
@@ -28,11 +28,12 @@ class DecodeAttention:
         self._page_ids = group.page_table[entries.rows[: self._num_entries]].long()
         self._positions = group.batch.lengths[: self._num_entries].long() - 1
         self._new_rows = self._cache_rows(slice(None), self._positions[:, None]).squeeze(-1).transpose(0, 1).flatten()
-        self._bundles = [self._plan_bundle(members) for members in _neighbours((self._positions + 1).tolist())]
+        self._num_seen = (self._positions + 1).clamp(max=group.window) if group.window else self._positions + 1
+        self._bundles = [self._plan_bundle(members) for members in _neighbours(self._num_seen.tolist())]
 
     def __call__(self, qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, outputs: torch.Tensor) -> None:
         num_kv_heads, head_dim = self._group.num_kv_heads, qkv.shape[-1]
-        queries, new_keys, new_values, _ = rotate(qkv[: self._num_entries], rotary, self._positions, num_kv_heads)
+        queries, new_keys, new_values, *_ = rotate(qkv[: self._num_entries], rotary, self._positions, num_kv_heads)
         rows, (key_scale, value_scale) = cache.view(-1, head_dim), rotary.kv_scales
         pair = [to_cache(new_keys, cache.dtype, key_scale), to_cache(new_values, cache.dtype, value_scale)]
         indexable(rows).index_copy_(0, self._new_rows, indexable(torch.cat(pair, dim=1)).view(-1, head_dim))
@@ -41,11 +42,11 @@ class DecodeAttention:
             grouped = queries[entries].unflatten(1, (num_kv_heads, -1))
             keys, values = rows.index_select(0, cache_rows).view(2, len(grouped), num_kv_heads, -1, head_dim)
             keys, values = from_cache(keys, qkv.dtype, key_scale), from_cache(values, qkv.dtype, value_scale)
-            outputs[entries] = functional.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1, 2)
+            outputs[entries] = attend(grouped, keys, values, visible, rotary.scoring).flatten(1, 2)
 
     def _plan_bundle(self, entries: slice) -> Bundle:
-        last_positions = self._positions[entries, None]
-        positions = torch.arange(int(last_positions.max()) + 1, device=last_positions.device)
+        last_positions, num_seen = self._positions[entries, None], self._num_seen[entries, None]
+        positions = last_positions + 1 - num_seen + torch.arange(int(num_seen.max()), device=num_seen.device)
         visible = positions <= last_positions
         # Padding repeats the entry's last token, because the rest of its page may hold NaN, which no mask hides.
         cache_rows = self._cache_rows(entries, positions.minimum(last_positions))

@@ -74,6 +74,7 @@ class GroupBatch:
     num_kv_heads: int
     head_bytes: int  # of one key, as it is computed
     is_fp8: bool = False
+    window: int = 0  # how many tokens a query sees, its own included; 0 is all
 
 
 class AdapterWeights(NamedTuple):
@@ -99,6 +100,13 @@ class KvScales(NamedTuple):
     value: float = 1.0
 
 
+class Scoring(NamedTuple):
+    """How the product of a query and a key becomes their score."""
+
+    scale: float | None = None  # None is 1 / sqrt(channels)
+    cap: float | None = None  # which a tanh keeps the score under
+
+
 class Rotary(NamedTuple):
     """What happens to queries, keys and values between their projection and attention."""
 
@@ -106,6 +114,7 @@ class Rotary(NamedTuple):
     query_norm: Norm | None = None  # both norms or neither, with one eps
     key_norm: Norm | None = None
     kv_scales: KvScales = KvScales()
+    scoring: Scoring = Scoring()
 
 
 class Rotated(NamedTuple):
@@ -115,3 +124,31 @@ class Rotated(NamedTuple):
     keys: Tensor
     values: Tensor
     kv_scales: KvScales = KvScales()  # of the cache
+    scoring: Scoring = Scoring()
+
+
+class LatentRotary(NamedTuple):
+    """What happens to a token's latent, its shared key and its queries between their projection and attention."""
+
+    cos_sin: Tensor
+    norm: Norm  # of the latent
+    is_interleaved: bool  # whether neighbouring channels rotate together, and not those half a head apart
+    scale: float  # of the scores
+
+
+class Routing(NamedTuple):
+    """How tokens choose their experts."""
+
+    num_experts: int
+    num_chosen: int
+    num_groups: int = 1  # of neighbouring experts
+    num_chosen_groups: int = 1
+    is_sigmoid: bool = False  # not a softmax. A group then counts by its two best experts, and not by its best
+    is_normalised: bool = False  # the chosen weights sum to `scale`
+    scale: float = 1.0
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # [token, place]
+    weights: Tensor  # [token, place] float32
+    num_experts: int

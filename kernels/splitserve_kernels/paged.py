@@ -6,11 +6,20 @@ import triton
 import triton.language as tl
 
 from splitserve_kernels.fp8_cache import widen, widen_half
+from splitserve_kernels.operands import Scoring
 
 
-def softmax_scale_log2(head_dim: int) -> float:
-    """The kernels exponentiate in base 2, which is one instruction."""
-    return math.log2(math.e) / math.sqrt(head_dim)
+def scoring_arguments(scoring: Scoring, head_dim: int, key_scale: float = 1.0) -> tuple[float, float | None]:
+    """A kernel's `scale_log2`, as it exponentiates in base 2, and its `cap` on the product of a query and a key."""
+    scale = (scoring.scale or 1 / math.sqrt(head_dim)) * key_scale
+    return math.log2(math.e) * scale, None if scoring.cap is None else scoring.cap / scale
+
+
+@triton.jit
+def capped(products: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    if cap is not None:
+        products = cap * (2 * tl.sigmoid(products * (2 / cap)) - 1)  # a tanh
+    return products
 
 
 def fit_tile(num_tokens: int, head_bytes: int) -> int:
@@ -57,12 +66,13 @@ def attend(
     values: tl.tensor,
     visible: tl.tensor,
     scale_log2: tl.tensor,
+    cap: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     weighted: tl.tensor,
 ) -> tl.tensor:
     """Fold one tile into a running softmax: per query its highest score, its sum of weights and its weighted values."""
-    weights, decay, peak, total = _weigh(queries, keys, visible, scale_log2, peak, total)
+    weights, decay, peak, total = _weigh(queries, keys, visible, scale_log2, cap, peak, total)
     return peak, total, _add_values(weights, widen(values, queries.dtype), weighted * decay[:, None])
 
 
@@ -74,6 +84,8 @@ def attend_to_fp8(
     start: tl.tensor,
     end: tl.tensor,
     scale_log2: tl.tensor,
+    key_scale: tl.tensor,
+    cap: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     weighted: tl.tensor,
@@ -91,6 +103,9 @@ def attend_to_fp8(
     CODE: tl.constexpr = head_cache.dtype.element_ty
     channels, pairs = tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_DIM // 2)[None, :]
     head_values = (head_cache + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM).to(tl.pointer_type(tl.uint16))
+    scale_log2 *= key_scale
+    if cap is not None:
+        cap /= key_scale
     even, odd = weighted.reshape(weighted.shape[0], BLOCK_DIM // 2, 2).split()
     for first in tl.range(start, end, BLOCK_TOKENS):
         positions = first + tl.arange(0, BLOCK_TOKENS)
@@ -98,7 +113,7 @@ def attend_to_fp8(
         offsets = key_offsets(page_ids, positions, present, NUM_KV_HEADS, HEAD_DIM // 2, PAGE_SIZE)[:, None]
         keys = tl.load(head_cache + 2 * offsets + channels, present[:, None] & (channels < HEAD_DIM), other=0.0)
         both = tl.load(head_values + offsets + pairs, present[:, None] & (pairs < HEAD_DIM // 2), other=0)
-        weights, decay, peak, total = _weigh(queries, keys, present[None, :], scale_log2, peak, total)
+        weights, decay, peak, total = _weigh(queries, keys, present[None, :], scale_log2, cap, peak, total)
         even = _add_values(weights, widen_half(both, 0, CODE, queries.dtype), even * decay[:, None])
         odd = _add_values(weights, widen_half(both, 1, CODE, queries.dtype), odd * decay[:, None])
     return peak, total, tl.interleave(even, odd)
@@ -106,10 +121,16 @@ def attend_to_fp8(
 
 @triton.jit
 def _weigh(
-    queries: tl.tensor, keys: tl.tensor, visible: tl.tensor, scale_log2: tl.tensor, peak: tl.tensor, total: tl.tensor
+    queries: tl.tensor,
+    keys: tl.tensor,
+    visible: tl.tensor,
+    scale_log2: tl.tensor,
+    cap: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
 ) -> tl.tensor:
     """The tile's weights, the factor on all earlier ones, and the new peak and total."""
-    scores = tl.dot(queries, widen(keys, queries.dtype).T, input_precision="ieee")
+    scores = capped(tl.dot(queries, widen(keys, queries.dtype).T, input_precision="ieee"), cap)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)

@@ -10,7 +10,7 @@ from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
 from splitserve_kernels.operands import GroupBatch, KvScales, Rotated
-from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, locate_piece, softmax_scale_log2
+from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, locate_piece, scoring_arguments
 
 # A planned block of queries is: row, first token, that token's position, number of tokens.
 BLOCK_FIELDS = tl.constexpr(4)
@@ -65,6 +65,7 @@ def _prefill_attention(
     page_table: tl.tensor,
     blocks: tl.tensor,
     scale_log2: tl.tensor,
+    cap: tl.tensor,
     value_scale: tl.tensor,
     query_stride: tl.tensor,
     page_table_stride: tl.tensor,
@@ -72,6 +73,7 @@ def _prefill_attention(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -97,25 +99,47 @@ def _prefill_attention(
     mask = (members < size) & (channels < HEAD_DIM)
     block = for_products(tl.load(queries + tokens * query_stride + head * HEAD_DIM + channels, mask, other=0.0), cache)
 
-    peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
+    # Within a window, a query may see nothing of the first tile, and the difference of two infinities is NaN.
+    peak = tl.full((BLOCK_QUERIES,), -1e30 if WINDOW else float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
     weighted = tl.zeros((BLOCK_QUERIES, BLOCK_DIM), tl.float32)
     offsets = tl.arange(0, BLOCK_KEYS)
-    seen_by_all = (first_position + 1) // BLOCK_KEYS * BLOCK_KEYS
-    for first in tl.range(0, seen_by_all, BLOCK_KEYS):
-        keys, values = load_keys_and_values(
-            cache, page_ids, first + offsets, offsets >= 0, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
-        )
-        peak, total, weighted = attend(block, keys, values, None, scale_log2, peak, total, weighted)
-    for first in tl.range(seen_by_all, first_position + size, BLOCK_KEYS):
+    if WINDOW:
+        first_masked = tl.maximum(first_position + 1 - WINDOW, 0)
+    else:
+        first_masked = (first_position + 1) // BLOCK_KEYS * BLOCK_KEYS
+        for first in tl.range(0, first_masked, BLOCK_KEYS):
+            keys, values = load_keys_and_values(
+                cache, page_ids, first + offsets, offsets >= 0, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
+            )
+            peak, total, weighted = attend(block, keys, values, None, scale_log2, cap, peak, total, weighted)
+    for first in tl.range(first_masked, first_position + size, BLOCK_KEYS):
         positions = first + offsets
         keys, values = load_keys_and_values(
             cache, page_ids, positions, positions < first_position + size, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM
         )
         visible = positions[None, :] <= first_position + members
-        peak, total, weighted = attend(block, keys, values, visible, scale_log2, peak, total, weighted)
+        if WINDOW:
+            visible &= positions[None, :] > first_position + members - WINDOW
+        peak, total, weighted = attend(block, keys, values, visible, scale_log2, cap, peak, total, weighted)
     outputs += (tokens * NUM_HEADS + head) * HEAD_DIM + channels
     tl.store(outputs, weighted * (value_scale / total)[:, None], mask)
+
+
+def plan_blocks(group: GroupBatch, block_queries: int, num_skipped: torch.Tensor | None = None) -> torch.Tensor:
+    entries = group.batch.entries
+    blocks = entries.rows.new_empty(entries.num_tokens // block_queries + entries.max_prefills, BLOCK_FIELDS.value)
+    _plan_blocks[(len(blocks),)](
+        blocks,
+        entries.rows,
+        entries.token_starts,
+        group.batch.lengths,
+        torch.zeros_like(entries.rows) if num_skipped is None else num_skipped,
+        len(entries),
+        BLOCK_QUERIES=block_queries,
+        BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
+    )
+    return blocks
 
 
 class PrefillAttention:
@@ -127,22 +151,10 @@ class PrefillAttention:
     def __init__(
         self, group: GroupBatch, num_skipped: torch.Tensor | None = None, tiles: PrefillTiles = DEFAULT_TILES
     ) -> None:
-        entries = group.batch.entries
         self._group = group
         self._tiles = tiles
         self._block_queries = fit_tile(tiles.block_queries, group.head_bytes)
-        self._num_blocks = entries.num_tokens // self._block_queries + entries.max_prefills
-        self._blocks = entries.rows.new_empty(self._num_blocks, BLOCK_FIELDS.value)
-        _plan_blocks[(self._num_blocks,)](
-            self._blocks,
-            entries.rows,
-            entries.token_starts,
-            group.batch.lengths,
-            torch.zeros_like(entries.rows) if num_skipped is None else num_skipped,
-            len(entries),
-            BLOCK_QUERIES=self._block_queries,
-            BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
-        )
+        self._blocks = plan_blocks(group, self._block_queries, num_skipped)
 
     def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
         """Returns [token, head, channel], undefined for the tokens that the plan leaves out."""
@@ -150,13 +162,13 @@ class PrefillAttention:
         _, num_heads, head_dim = queries.shape
         outputs = queries.new_empty(queries.shape)
         key_scale, value_scale = rotated.kv_scales if cache.itemsize == 1 else KvScales()
-        _prefill_attention[(self._num_blocks * num_heads,)](
+        _prefill_attention[(len(self._blocks) * num_heads,)](
             queries,
             fp8_argument(cache),
             outputs,
             group.page_table,
             self._blocks,
-            softmax_scale_log2(head_dim) * key_scale,
+            *scoring_arguments(rotated.scoring, head_dim, key_scale),
             value_scale,
             queries.stride(0),
             group.page_table.stride(0),
@@ -164,6 +176,7 @@ class PrefillAttention:
             NUM_KV_HEADS=group.num_kv_heads,
             HEAD_DIM=head_dim,
             PAGE_SIZE=group.page_size,
+            WINDOW=group.window,
             BLOCK_QUERIES=self._block_queries,
             BLOCK_KEYS=fit_tile(self._tiles.block_keys, group.head_bytes),
             BLOCK_DIM=triton.next_power_of_2(head_dim),

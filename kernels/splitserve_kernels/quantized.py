@@ -87,3 +87,6 @@ class Quantized:
     def rows(self, which: slice | Tensor) -> "Quantized":
         offsets = None if self.offsets is None else self.offsets[which]
         return dataclasses.replace(self, codes=self.codes[which], scales=self.scales[which], offsets=offsets)
+
+
+Matrix = Quantized | Tensor

@@ -136,4 +136,4 @@ def rotate_and_store(qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, gro
         **chained(),
     )
     keys, values = rotated.narrow(1, num_heads, num_kv_heads), (rotated if is_fp8 else qkv)[:, -num_kv_heads:]
-    return Rotated(rotated[:, :num_heads], keys, values, rotary.kv_scales)
+    return Rotated(rotated[:, :num_heads], keys, values, rotary.kv_scales, rotary.scoring)

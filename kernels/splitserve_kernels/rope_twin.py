@@ -19,13 +19,12 @@ def rotate(qkv: torch.Tensor, rotary: Rotary, positions: torch.Tensor, num_kv_he
 
 
 def rotate_and_store(qkv: torch.Tensor, rotary: Rotary, cache: torch.Tensor, group: GroupBatch) -> Rotated:
-    queries, keys, values, _ = rotate(qkv, rotary, group.batch.positions, group.num_kv_heads)
+    queries, keys, values, *_ = rotate(qkv, rotary, group.batch.positions, group.num_kv_heads)
     scales = rotary.kv_scales
     keys, values = to_cache(keys, cache.dtype, scales.key), to_cache(values, cache.dtype, scales.value)
     stored = group.slots >= 0
     slots = group.slots[stored]
     pairs = torch.stack([indexable(keys), indexable(values)], dim=1)[stored]
     indexable(cache)[slots // group.page_size, :, :, slots % group.page_size] = pairs
-    return Rotated(
-        queries, from_cache(keys, qkv.dtype, scales.key), from_cache(values, qkv.dtype, scales.value), scales
-    )
+    keys, values = from_cache(keys, qkv.dtype, scales.key), from_cache(values, qkv.dtype, scales.value)
+    return Rotated(queries, keys, values, scales, rotary.scoring)

@@ -9,6 +9,8 @@ from torch import Tensor
 from splitserve_kernels import (
     adapters_twin,
     decode_attention_twin,
+    experts_twin,
+    latent_attention_twin,
     linear_twin,
     mask_twin,
     norm_twin,
@@ -20,8 +22,20 @@ from splitserve_kernels import (
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
-from splitserve_kernels.operands import AdapterWeights, Batch, Entries, GroupBatch, Norm, Rotary, Rotated, Rows
-from splitserve_kernels.quantized import Quantized
+from splitserve_kernels.operands import (
+    AdapterWeights,
+    Batch,
+    Choices,
+    Entries,
+    GroupBatch,
+    LatentRotary,
+    Norm,
+    Rotary,
+    Rotated,
+    Routing,
+    Rows,
+)
+from splitserve_kernels.quantized import Matrix, Quantized
 
 
 class PlannedPrefill(Protocol):
@@ -30,6 +44,12 @@ class PlannedPrefill(Protocol):
 
 class PlannedDecode(Protocol):
     def __call__(self, qkv: Tensor, rotary: Rotary, cache: Tensor, outputs: Tensor) -> None: ...
+
+
+class PlannedLatent(Protocol):
+    def __call__(
+        self, content: Tensor, positional: Tensor, latents: Tensor, rotary: LatentRotary, cache: Tensor
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,9 @@ class Kernels:
     rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
+    plan_latent: Callable[[GroupBatch], PlannedLatent]
+    route: Callable[[Tensor, Tensor | None, Routing], Choices]
+    add_experts: Callable[[Tensor, Choices, Matrix, Matrix, Tensor], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Batch, Rows], Tensor]
     advance_rows: Callable[[Batch, Tensor, Rows], None]
@@ -61,6 +84,9 @@ def torch_suite() -> Kernels:
         rotate_and_store=rope_twin.rotate_and_store,
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
+        plan_latent=latent_attention_twin.LatentAttention,
+        route=experts_twin.route,
+        add_experts=experts_twin.add_experts,
         mask_logits=mask_twin.mask_logits,
         sample=sampling_twin.sample,
         advance_rows=rows_twin.advance_rows,
@@ -79,12 +105,15 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         adapters,
         cudnn_attention,
         decode_attention,
+        experts,
+        latent_attention,
         linear,
         mask,
         norm,
         prefill_attention,
         quantized_linear,
         rope,
+        routing,
         rows,
         sampling,
     )
@@ -115,6 +144,9 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         rotate_and_store=rope.rotate_and_store,
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],
+        plan_latent=(latent_attention_twin if decode_backend == "torch_native" else latent_attention).LatentAttention,
+        route=routing.route,
+        add_experts=experts.add_experts,
         mask_logits=mask.mask_logits,
         sample=sampling.sample,
         advance_rows=rows.advance_rows,

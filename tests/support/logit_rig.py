@@ -28,7 +28,7 @@ class LogitRig:
         checkpoint = Checkpoint.fetch(options.model)
         model, _ = checkpoint.load(self.device)
         self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size
-        kernels = kernels or select_kernels(options.runner, self.device, self.dtype, model.shape.head_dim)
+        kernels = kernels or select_kernels(options.runner, self.device, model)
         self._spare_row = options.scheduler.max_running_requests
         self._logits_by_row = torch.zeros(self._spare_row + 1, self.vocab_size, device=self.device)
         self._sample = kernels.sample

@@ -28,10 +28,18 @@ class Allocation:
     page_tables: list[PageIds]  # per group
     prefix: Node
     namespace: bytes
+    window_start: int = 0  # the first page that it holds in a group that slides
 
     @property
     def num_pages(self) -> int:
         return len(self.page_tables[0])
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Attachment:
+    """A sliding group's page beside a cached one. The page is unchanged as long as this object is attached."""
+
+    page_id: int
 
 
 class Watcher(Protocol):
@@ -43,7 +51,10 @@ class Watcher(Protocol):
 
 
 class KvCache:
-    """Counts are in pages of one group: with full attention, every group needs a page for the same tokens."""
+    """Counts are in pages of one group, since every group here needs a page for the same tokens.
+
+    `SlidingCache` adds a group that does not, and gives a meaning to the methods that do nothing here.
+    """
 
     def __init__(self, groups: Sequence[CacheGroup], page_size: int, *, reuse_prefixes: bool) -> None:
         self.page_size = page_size
@@ -63,6 +74,10 @@ class KvCache:
     @property
     def num_available_pages(self) -> int:
         return self._smallest_pool.num_free + self._tree.num_evictable_pages
+
+    @property
+    def num_used_pages(self) -> int:
+        return max(self.num_pages - self.num_available_pages, 0)
 
     def watch(self, watcher: Watcher) -> None:
         self._watchers.append(watcher)
@@ -97,21 +112,33 @@ class KvCache:
         allocation = Allocation(self._tree.page_ids_to(prefix), prefix, key.namespace)
         for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
             pool.share(page_table)
-        self.grow(allocation, num_new_pages)
+        self._extend(allocation, num_new_pages)
         return allocation
 
     def grow(self, allocation: Allocation, num_pages: int) -> bool:
         """Add pages, evicting cached ones as needed. False if there are too few."""
-        num_missing = num_pages - self._smallest_pool.num_free
-        if num_missing > self._tree.num_evictable_pages:
+        if num_pages > self.num_available_pages:
             return False
-        if num_missing > 0:
-            num_evictable_before = self._tree.num_evictable_pages
-            self._tree.evict(num_missing)
-            self.num_evicted_pages += num_evictable_before - self._tree.num_evictable_pages
-        for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
-            page_table.extend(pool.allocate(num_pages))
+        self._extend(allocation, num_pages)
         return True
+
+    def reach(self, allocation: Allocation, num_tokens: int) -> int:
+        """Prepare for a step up to that many tokens. Returns how far it can go for now."""
+        return num_tokens
+
+    def slide(self, allocation: Allocation, token_ids: TokenIds, num_tokens: int) -> None:
+        """All steps up to that many tokens have retired."""
+
+    def skip_to(self, allocation: Allocation, num_tokens: int) -> None:
+        """The KV of that many tokens is about to be loaded. If it does not all come, see `can_compute`."""
+
+    def can_compute(self, allocation: Allocation, position: int) -> bool:
+        """Whether it has the pages of all that this position sees."""
+        return True
+
+    def attachments(self, page_ids: PageIds) -> list[Attachment | None]:
+        """Of cached pages of the first group."""
+        return []
 
     def publish(self, allocation: Allocation, token_ids: TokenIds, num_tokens: int) -> None:
         """Let others hit the full pages of the first `num_tokens`. Where the tree has a twin already, it keeps that."""
@@ -120,7 +147,7 @@ class KvCache:
             return
         allocation.prefix = self._tree.descend(allocation.prefix, self._key(token_ids, allocation.prefix.depth, end))
         if (start := allocation.prefix.depth) < end:
-            page_ids = [page_table[start:end] for page_table in allocation.page_tables]
+            page_ids = [page_table[start:end] for page_table in allocation.page_tables[: len(self._pools)]]
             self.marks.add(allocation.namespace, token_ids, start, page_ids[0])
             allocation.prefix = self._tree.attach(allocation.prefix, self._key(token_ids, start, end), page_ids)
             for watcher in self._watchers:
@@ -128,7 +155,7 @@ class KvCache:
 
     def release(self, allocation: Allocation) -> None:
         self._tree.unpin(allocation.prefix)
-        for pool, page_table in zip(self._pools, allocation.page_tables, strict=True):
+        for pool, page_table in zip(self._pools, allocation.page_tables, strict=False):
             pool.release(page_table)
 
     def flush(self) -> None:
@@ -136,6 +163,13 @@ class KvCache:
 
     def check_idle(self) -> None:
         self._tree.check_idle()
+
+    def _extend(self, allocation: Allocation, num_pages: int) -> None:
+        if (num_missing := num_pages - self._smallest_pool.num_free) > 0:
+            self._tree.evict(num_missing)
+            self.num_evicted_pages += num_missing
+        for pool, page_table in zip(self._pools, allocation.page_tables, strict=False):
+            page_table.extend(pool.allocate(num_pages))
 
     def _on_evict(self, page_ids: PageIds) -> None:
         self.marks.remove(page_ids)

@@ -23,6 +23,9 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._free)
 
+    def count_holders(self, page_id: int) -> int:
+        return self._ref_counts[page_id]
+
     def allocate(self, num_pages: int) -> PageIds:
         """Free pages, each with one holder. The caller has made sure that there are enough."""
         start = len(self._free) - num_pages

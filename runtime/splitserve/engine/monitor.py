@@ -69,7 +69,7 @@ class Monitor:
             num_running=max(scheduler.num_requests, self._num_unanswered, num_queued) - num_queued,
             num_queued=num_queued,
             num_queued_tokens=scheduler.waiting.num_tokens,
-            num_used_tokens=max(cache.num_pages - cache.num_available_pages, 0) * cache.page_size,
+            num_used_tokens=cache.num_used_pages * cache.page_size,
             num_evictable_tokens=cache.num_evictable_pages * cache.page_size,
             num_preemptions=counters.num_preemptions,
             num_steps=counters.num_steps,

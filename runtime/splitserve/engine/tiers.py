@@ -42,6 +42,11 @@ def make_tiers(
 ) -> Tiers:
     if not options.enable_hierarchical_cache:
         return Tiers()
+    if started.runner.capacity.groups[-1].slides and options.hicache_write_policy != "write_through":
+        raise StartupError(
+            f"--hicache-write-policy {options.hicache_write_policy} would come too late for sliding-window layers, "
+            "whose KV is soon gone; use write_through, or add --disable-hybrid-swa-memory"
+        )
     page_bytes, block_pages = (
         sum(each.page_bytes for each in started.runner.capacity.groups),
         pages_per_block(cache.page_size),

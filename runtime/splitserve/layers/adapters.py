@@ -39,6 +39,8 @@ class AdapterLayout:
         self.layers: dict[nn.Module, dict[str, tuple[int, int]]] = {}
         for path, layer in projections(model).items():
             shapes = layer.stored_shapes(path)
+            if ".experts." in next(iter(shapes)):  # their kernel takes no adapter
+                continue
             if targeted := {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] in targets}:
                 self.shapes |= targeted
                 self.layers[layer] = shapes

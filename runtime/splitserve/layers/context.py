@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -63,7 +63,7 @@ class StepAdapters(NamedTuple):
 class StepContext:
     kernels: Kernels
     batch: Batch
-    groups: tuple[GroupAttention, ...]
+    groups: tuple[Any, ...]  # what each group's layers have planned
     caches: Mapping[nn.Module, LayerCache]
     adapters: StepAdapters | None = None
 

@@ -1,6 +1,7 @@
 """The linear layer whose weights stay quantized."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +9,10 @@ from torch import Tensor, nn
 from splitserve.layers.weights import Projection, projections
 from splitserve_kernels.activation_twin import gated_activation
 from splitserve_kernels.operands import Norm
+from splitserve_kernels.quantized import Matrix as Matrix
 from splitserve_kernels.quantized import Quantized
 from splitserve_kernels.quantized_linear_twin import dequantize
 from splitserve_kernels.suite import Kernels
-
-Matrix = Quantized | Tensor
 
 
 class QuantizedLinear(Projection):
@@ -23,13 +23,14 @@ class QuantizedLinear(Projection):
 
     def __init__(self, original: Projection, matrices: Sequence[Matrix]) -> None:
         super().__init__(original.num_inputs, original.num_outputs, original.bias, original.parts)
-        self.segments: list[Matrix] = []
+        runs: list[list[Matrix]] = []
         for matrix in matrices:
-            last = self.segments[-1] if self.segments else None
+            last = runs[-1][-1] if runs else None
             if isinstance(last, Quantized) and isinstance(matrix, Quantized) and last.alike(matrix):
-                self.segments[-1] = Quantized.stack([last, matrix])
+                runs[-1].append(matrix)
             else:
-                self.segments.append(matrix)
+                runs.append([matrix])
+        self.segments = [Quantized.stack(cast(list[Quantized], run)) if len(run) > 1 else run[0] for run in runs]
 
     def project(
         self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None

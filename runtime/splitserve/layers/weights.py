@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from splitserve.layers.context import StepContext
 from splitserve_kernels.norm_twin import rms_norm
@@ -11,17 +12,19 @@ from splitserve_kernels.operands import Norm
 from splitserve_kernels.suite import Kernels
 
 
-def _uninitialised(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+def uninitialised(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = _uninitialised(vocab_size, width, dtype=dtype)
+        self.weight = uninitialised(vocab_size, width, dtype=dtype)
+        self.gain = 1.0
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, token_ids)
+        embeddings = self.weight.index_select(0, token_ids)
+        return embeddings if self.gain == 1 else embeddings.mul_(self.gain)
 
 
 class RMSNorm(nn.Module):
@@ -29,11 +32,30 @@ class RMSNorm(nn.Module):
 
     def __init__(self, width: int, eps: float, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = _uninitialised(width, dtype=dtype)
+        self.weight = uninitialised(width, dtype=dtype)
         self.operand = Norm(self.weight, eps)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return rms_norm(inputs, self.operand)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Its gains are 1 more than its weight, and `derive_weights` works them out."""
+
+    def __init__(self, width: int, eps: float, dtype: torch.dtype) -> None:
+        super().__init__(width, eps, dtype)
+        self.gains = nn.Buffer(torch.empty(width, dtype=dtype), persistent=False)
+        self.operand = Norm(self.gains, eps)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = uninitialised(width, dtype=dtype), uninitialised(width, dtype=dtype)
+        self._eps = eps
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.layer_norm(inputs, self.weight.shape, self.weight, self.bias, self._eps)
 
 
 class Projection(nn.Module):
@@ -78,8 +100,8 @@ class Projection(nn.Module):
 
 class Linear(Projection):
     def __init__(self, num_inputs: int, num_outputs: int, bias: bool, dtype: torch.dtype) -> None:
-        super().__init__(num_inputs, num_outputs, _uninitialised(num_outputs, dtype=dtype) if bias else None, {})
-        self.weight = _uninitialised(num_outputs, num_inputs, dtype=dtype)
+        super().__init__(num_inputs, num_outputs, uninitialised(num_outputs, dtype=dtype) if bias else None, {})
+        self.weight = uninitialised(num_outputs, num_inputs, dtype=dtype)
 
     def project(
         self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None
@@ -93,6 +115,10 @@ class StackedLinear(Linear):
     def __init__(self, num_inputs: int, parts: Mapping[str, int], bias: bool, dtype: torch.dtype) -> None:
         super().__init__(num_inputs, sum(parts.values()), bias, dtype)
         self.parts = parts
+
+
+class TransposedLinear(Linear):
+    """Checkpoints have its weight as [input channel, output channel]."""
 
 
 def projections(model: nn.Module) -> dict[str, Projection]:
@@ -116,4 +142,14 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     for parameter in model.parameters():
         if parameter.is_meta:
             with device:
-                torch.utils.swap_tensors(parameter, _uninitialised(*parameter.shape, dtype=parameter.dtype))
+                torch.utils.swap_tensors(parameter, uninitialised(*parameter.shape, dtype=parameter.dtype))
+    for buffer in model.buffers():
+        if buffer.is_meta:
+            torch.utils.swap_tensors(buffer, torch.empty_like(buffer, device=device))
+
+
+def derive_weights(model: nn.Module) -> None:
+    """After any change of its parameters."""
+    for layer in model.modules():
+        if isinstance(layer, OffsetRMSNorm):
+            torch.add(layer.weight, 1, out=layer.gains)

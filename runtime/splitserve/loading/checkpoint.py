@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from splitserve.layers.quantized import held_bytes
-from splitserve.layers.weights import allocate, num_projection_weights
-from splitserve.loading.config import ModelConfig, read_config
+from splitserve.layers.rotary import uses_long_factors
+from splitserve.layers.weights import allocate, derive_weights, num_projection_weights
+from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, small_file_digest, weight_file_digests
 from splitserve.loading.gguf.source import open_model
 from splitserve.loading.gguf.weights import load_gguf
@@ -20,7 +21,7 @@ from splitserve.loading.quantized_weights import load_quantized, quantize_while_
 from splitserve.loading.rounding import bits_per_weight
 from splitserve.loading.weights import fill_dummy, load_safetensors
 from splitserve.models.decoder import Decoder
-from splitserve.models.families import decoder_shape, outline_model
+from splitserve.models.families import outline_model
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -46,8 +47,7 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         """What the model will take, or about that if it is quantized."""
-        with torch.device("meta"):
-            model = Decoder(decoder_shape(self.config.transformers), torch.empty(0), self.config.dtype)
+        model = outline_model(self.config.transformers, 1, self.config.dtype, torch.device("cpu"))
         quantization, num_bytes = self.config.quantization, held_bytes(model)
         if isinstance(quantization, Recipe):
             saved_bytes = self.config.dtype.itemsize - bits_per_weight(quantization) / 8
@@ -63,6 +63,7 @@ class Checkpoint:
         with ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
+            derive_weights(model)
             weight_digests = hashing.result() or ["dummy"]
         logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
         return model, self.identity()(weight_digests)
@@ -73,6 +74,8 @@ class Checkpoint:
         settings = [str(self.config.dtype), self.config.overrides]
         if isinstance(self.config.quantization, Recipe):  # a checkpoint's own is in its files
             settings.append(self.config.quantization.name)
+        if uses_long_factors(rope_of(self.config.transformers), self.config.context_length):
+            settings.append("long_factor")
         return lambda weight_digests: fingerprint([*settings, *weight_digests, *tokenizer_digests])
 
     def _fill(self, model: Decoder, device: torch.device) -> None:

@@ -57,6 +57,11 @@ def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
     return ModelConfig(config, dtype, context_length, eos_token_ids, options.json_model_override_args, quantization)
 
 
+def rope_of(config: PreTrainedConfig) -> dict[str, Any]:
+    """Empty for a model without RoPE."""
+    return getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+
+
 def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Model cards advise the old names of settings, whichever names their config.json has."""
     merged = settings | overrides
@@ -79,8 +84,8 @@ def _dtype(config: PreTrainedConfig, options: ModelOptions) -> torch.dtype:
 
 
 def _context_length(config: PreTrainedConfig, options: ModelOptions) -> int:
-    rope = config.rope_parameters
-    limit: int = config.max_position_embeddings
+    rope = rope_of(config)
+    limit: int = config.get_text_config(decoder=True).max_position_embeddings
     if rope.get("rope_type") == "yarn":  # Qwen's cards have users add YaRN and leave the length as it is
         limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
     if options.context_length is not None and options.context_length > limit:
@@ -96,7 +101,8 @@ def _context_length(config: PreTrainedConfig, options: ModelOptions) -> int:
 def _eos_token_ids(config: PreTrainedConfig, source: ModelSource) -> list[int]:
     generation = source.read_json("generation_config.json") if source.has("generation_config.json") else {}
     token_ids: set[int] = set()
-    for value in (config.eos_token_id, generation.get("eos_token_id")):
+    text = config.get_text_config(decoder=True)
+    for value in (getattr(config, "eos_token_id", None), text.eos_token_id, generation.get("eos_token_id")):
         if value is not None:
             token_ids.update(value if isinstance(value, list) else [value])
-    return sorted(token_id for token_id in token_ids if 0 <= token_id < config.vocab_size)
+    return sorted(token_id for token_id in token_ids if 0 <= token_id < text.vocab_size)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from splitserve.errors import StartupError
-from splitserve.layers.quantized import Matrix, QuantizedLinear
-from splitserve.layers.weights import Projection, replace_projections
+from splitserve.layers.latent_attention import LatentAttention
+from splitserve.layers.quantized import Matrix, QuantizedLinear, first_rows
+from splitserve.layers.weights import Projection, TransposedLinear, replace_projections, uninitialised
 from splitserve.loading.kv_scales import set_kv_scales
 from splitserve.loading.quantization import Recipe, StoredFormat
 from splitserve.loading.rounding import quantize
@@ -27,7 +28,7 @@ def quantize_while_loading(
     model: Decoder, files: Sequence[Path] | None, recipe: Recipe, dtype: torch.dtype, device: torch.device
 ) -> Collection[str]:
     """Returns the names of the tensors that it has dealt with. Without `files`, the weights are dummy ones."""
-    with open_safetensors(files or ()) as stored:
+    with open_safetensors(files or (), own_name=model.own_name) as stored:
         names = set(stored)
 
         def rounded(name: str, shape: tuple[int, int]) -> Matrix:
@@ -43,6 +44,8 @@ def quantize_while_loading(
         def replace(layer: Projection, shapes: dict[str, tuple[int, int]]) -> Projection:
             if layer is model.lm_head:  # rounding costs the most there
                 return layer
+            if isinstance(layer, TransposedLinear):
+                stored.update({key: stored[key].t() for name in shapes if (key := f"{name}.weight") in stored})
             return QuantizedLinear(layer, [rounded(*part) for part in shapes.items()])
 
         replace_projections(model, replace)
@@ -53,7 +56,7 @@ def load_quantized(
     model: Decoder, files: Sequence[Path], stored_format: StoredFormat, dtype: torch.dtype, device: torch.device
 ) -> Collection[str]:
     """Returns the same. Which layers are quantized is told by their tensors."""
-    with open_safetensors(files) as stored:
+    with open_safetensors(files, own_name=model.own_name) as stored:
         names = set(stored)
 
         def read(name: str, shape: tuple[int, int]) -> Matrix:
@@ -70,6 +73,15 @@ def load_quantized(
             return QuantizedLinear(layer, [read(*part) for part in shapes.items()])
 
         replace_projections(model, replace)
+        for path, layer in model.named_modules():
+            if isinstance(layer, LatentAttention) and is_quantized(stored, path):
+                matrix = StoredMatrix(
+                    stored, path, len(layer.weight), layer.weight.shape[1], stored_format, dtype, device
+                )
+                with device:
+                    layer.weight = uninitialised(*layer.weight.shape, dtype=dtype)
+                layer.weight.copy_(first_rows(matrix.read(), len(layer.weight)))  # it is used in two halves
+                names.add(f"{path}.weight")
         set_kv_scales(model, stored)
         return names - {name for name in stored if not name.endswith(UNUSED_SUFFIXES)}
 

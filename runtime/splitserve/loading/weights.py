@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,8 @@ import xxhash
 from torch import nn
 
 from splitserve.errors import StartupError
-from splitserve.layers.weights import Projection
+from splitserve.layers.weights import Projection, TransposedLinear
+from splitserve.models.decoder import Decoder
 
 MAX_LOADING_THREADS = 8
 PIECE_BYTES = 8 << 20
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
 
 
 def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The model's memory, cut up and named as in a checkpoint (less the `model.` prefix)."""
+    """The model's memory, cut up and named as in a checkpoint (after `Decoder.own_name`)."""
     views: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         path, _, kind = name.rpartition(".")
@@ -44,27 +45,34 @@ def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
             pieces = parameter.split(list(module.parts.values()))
             views |= {f"{parent}.{part}.{kind}": piece for part, piece in zip(module.parts, pieces, strict=True)}
         else:
-            views[name] = parameter
+            views[name] = parameter.t() if isinstance(module, TransposedLinear) else parameter
     return views
 
 
-def load_safetensors(model: nn.Module, files: Sequence[Path], dealt_with: Collection[str] = ()) -> None:
+def load_safetensors(model: Decoder, files: Sequence[Path], dealt_with: Collection[str] = ()) -> None:
     """Several threads read pieces of tensors, each through a small buffer of its own, to their places on the device."""
-    views = checkpoint_views(model)
-    with open_safetensors(files) as stored:
+    views = {name: view for name, view in checkpoint_views(model).items() if name not in dealt_with}
+    with open_safetensors(files, own_name=model.own_name) as stored:
         check_match(views, {name: tensor for name, tensor in stored.items() if name not in dealt_with})
         dtypes = {name: tensor.dtype for name, tensor in stored.items()}
     pieces = [
-        Piece(path, start + index * PIECE_BYTES, dtypes[name], place)
-        for name, (path, start) in _tensor_starts(files).items()
-        if name in views
-        for index, place in enumerate(views[name].view(-1).split(PIECE_BYTES // dtypes[name].itemsize))
+        piece
+        for stored_name, (path, start) in _tensor_starts(files).items()
+        if (name := model.own_name(stored_name) or "") in views
+        for piece in _cut(Piece(path, start, dtypes[name], views[name]))
     ]
     if (device := pieces[0].place.device).type == "cuda":
         torch.cuda.synchronize(device)  # the weights may have been given memory that an earlier kernel still uses
     num_threads = min(MAX_LOADING_THREADS, os.cpu_count() or 1, len(pieces))
     with ThreadPoolExecutor(num_threads) as threads:
         list(threads.map(_read_pieces, (pieces[first::num_threads] for first in range(num_threads))))
+
+
+def _cut(whole: Piece) -> Iterator[Piece]:
+    start, view = whole.start, whole.place.view(-1) if whole.place.is_contiguous() else whole.place
+    for place in view.split(PIECE_BYTES // (view[0].numel() * whole.dtype.itemsize)):
+        yield whole._replace(start=start, place=place)
+        start += place.numel() * whole.dtype.itemsize
 
 
 def _tensor_starts(files: Sequence[Path]) -> dict[str, tuple[Path, int]]:
@@ -75,7 +83,7 @@ def _tensor_starts(files: Sequence[Path]) -> dict[str, tuple[Path, int]]:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)
             for offset, name in sorted((entry["data_offsets"][0], name) for name, entry in header.items()):
-                starts[name.removeprefix("model.")] = (path, file.tell() + offset)
+                starts[name] = (path, file.tell() + offset)
     return starts
 
 
@@ -87,7 +95,7 @@ def _read_pieces(pieces: Sequence[Piece]) -> None:
     with torch.cuda.stream(torch.cuda.Stream(device)) if is_cuda else contextlib.nullcontext():
         buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=is_cuda)
         for path, start, dtype, place in pieces:
-            stored = buffer[: len(place) * dtype.itemsize]
+            stored = buffer[: place.numel() * dtype.itemsize]
             try:
                 with path.open("rb") as file:
                     file.seek(start)
@@ -96,17 +104,19 @@ def _read_pieces(pieces: Sequence[Piece]) -> None:
                 raise StartupError(f"cannot read {path}: {error.strerror}") from None
             if num_bytes < len(stored):
                 raise StartupError(f"{path} was cut short while it was being read")
-            place.copy_(stored.view(dtype))
+            place.copy_(stored.view(dtype).view(place.shape))
 
 
 @contextlib.contextmanager
-def open_safetensors(files: Sequence[Path], called: str | None = None) -> Iterator[dict[str, torch.Tensor]]:
+def open_safetensors(
+    files: Sequence[Path], called: str | None = None, own_name: Callable[[str], str | None] = str
+) -> Iterator[dict[str, torch.Tensor]]:
     with contextlib.ExitStack() as open_files:
         stored: dict[str, torch.Tensor] = {}
         for path in files:
             try:
                 file = open_files.enter_context(safetensors.safe_open(path, framework="pt"))
-                stored |= {name.removeprefix("model."): file.get_tensor(name) for name in file.offset_keys()}
+                stored |= {own: file.get_tensor(name) for name in file.offset_keys() if (own := own_name(name))}
             except (safetensors.SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {called or path}: {error}") from None
         yield stored
@@ -127,7 +137,7 @@ def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
 
 def fill_dummy(model: nn.Module) -> None:
     for name, view in checkpoint_views(model).items():
-        fill_dummy_tensor(name, view)
+        fill_dummy_tensor(name, view if view.is_contiguous() else view.t())
 
 
 def fill_dummy_tensor(name: str, view: torch.Tensor) -> None:

@@ -1,18 +1,24 @@
-"""The decoder of Llama, Qwen2 and Qwen3. Modules are named as in their checkpoints."""
+"""The decoder that most families share. Modules are named as in Llama's checkpoints."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
 from splitserve.layers.weights import Embedding, Linear, RMSNorm, StackedLinear
-from splitserve_kernels.operands import Rotary
+from splitserve.models.blueprint import Blueprint
+from splitserve_kernels.operands import Rotary, Scoring
 
 
 @dataclass(frozen=True)
 class DecoderShape:
+    """Weights can replace a model's own only if all of this is equal."""
+
     vocab_size: int
     width: int
     mlp_width: int
@@ -26,21 +32,48 @@ class DecoderShape:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False
+    is_stacked: bool = False  # the checkpoint has one matrix for queries, keys and values, and one for gate and up
+    scoring: Scoring = Scoring()  # noqa: RUF009
+    windows: Hashable = None  # None if the family has none, whatever config.json says
+    variant: Hashable = None  # what else the family computes with
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, **differences: Any) -> "DecoderShape":
+        """From the settings that Llama's config.json has."""
+        config, setting = blueprint.config, blueprint.setting
+        usual = {
+            "vocab_size": config.vocab_size,
+            "width": config.hidden_size,
+            "mlp_width": setting("intermediate_size", 4 * config.hidden_size),
+            "num_layers": config.num_hidden_layers,
+            "num_heads": config.num_attention_heads,
+            "num_kv_heads": setting("num_key_value_heads", config.num_attention_heads),
+            "head_dim": setting("head_dim") or config.hidden_size // config.num_attention_heads,
+            "norm_eps": setting("rms_norm_eps"),
+            "tied_head": setting("tie_word_embeddings", False),
+            "windows": (setting("sliding_window"), *setting("layer_types", ())),
+        }
+        shape = cls(**usual | differences)
+        if shape.num_heads % shape.num_kv_heads:
+            raise StartupError(f"{shape.num_heads} attention heads do not divide among {shape.num_kv_heads} KV heads")
+        return shape
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, shape: DecoderShape, cos_sin: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: DecoderShape, cos_sin: Tensor, dtype: torch.dtype, window: int = 0, norm: type[RMSNorm] = RMSNorm
+    ) -> None:
         super().__init__()
         query_width, kv_width = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
         parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.qkv_proj = StackedLinear(shape.width, parts, shape.qkv_bias, dtype)
+        self.qkv_proj = _stacked(shape, parts, shape.qkv_bias, dtype)
         self.o_proj = Linear(query_width, shape.width, shape.output_bias, dtype)
-        rotary = Rotary(cos_sin)
+        rotary = Rotary(cos_sin, scoring=shape.scoring)
         if shape.head_norms:
-            self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps, dtype)
-            self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps, dtype)
-            rotary = Rotary(cos_sin, self.q_norm.operand, self.k_norm.operand)
-        self.attention = Attention(shape.num_kv_heads, shape.head_dim, rotary)
+            self.q_norm = norm(shape.head_dim, shape.norm_eps, dtype)
+            self.k_norm = norm(shape.head_dim, shape.norm_eps, dtype)
+            rotary = rotary._replace(query_norm=self.q_norm.operand, key_norm=self.k_norm.operand)
+        self.attention = Attention(shape.num_kv_heads, shape.head_dim, rotary, window)
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext, last_tokens_only: bool) -> Tensor:
         attended = self.attention(self.qkv_proj(hidden, context, norm=norm), context, last_tokens_only)
@@ -49,23 +82,25 @@ class SelfAttention(nn.Module):
 
 
 class GatedMlp(nn.Module):
-    def __init__(self, shape: DecoderShape, dtype: torch.dtype) -> None:
+    def __init__(self, shape: DecoderShape, dtype: torch.dtype, width: int | None = None) -> None:
         super().__init__()
-        parts = {"gate_proj": shape.mlp_width, "up_proj": shape.mlp_width}
-        self.gate_up_proj = StackedLinear(shape.width, parts, shape.mlp_bias, dtype)
-        self.down_proj = Linear(shape.mlp_width, shape.width, shape.mlp_bias, dtype)
+        width = width or shape.mlp_width
+        self.gate_up_proj = _stacked(shape, {"gate_proj": width, "up_proj": width}, shape.mlp_bias, dtype)
+        self.down_proj = Linear(width, shape.width, shape.mlp_bias, dtype)
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
         return self.down_proj(self.gate_up_proj(hidden, context, norm=norm, gated=True), context, residual=hidden)
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, shape: DecoderShape, cos_sin: Tensor, dtype: torch.dtype) -> None:
+    """Both parts take the norm before them, and add their result to the hidden states."""
+
+    def __init__(self, shape: DecoderShape, attention: nn.Module, mlp: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.width, shape.norm_eps, dtype)
-        self.self_attn = SelfAttention(shape, cos_sin, dtype)
+        self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps, dtype)
-        self.mlp = GatedMlp(shape, dtype)
+        self.mlp = mlp
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         hidden = self.self_attn(hidden, self.input_layernorm, context, last_tokens_only)
@@ -73,15 +108,23 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: DecoderShape, cos_sin: Tensor, dtype: torch.dtype) -> None:
+    """All that the runner and the loader know of a model."""
+
+    replays_graphs = True  # nothing in its forward pass waits for the device
+
+    def __init__(self, shape: DecoderShape, layers: Iterable[nn.Module], dtype: torch.dtype) -> None:
         super().__init__()
         self.shape = shape
         self.embed_tokens = Embedding(shape.vocab_size, shape.width, dtype)
-        self.layers = nn.ModuleList(DecoderLayer(shape, cos_sin, dtype) for _ in range(shape.num_layers))
-        self.norm = RMSNorm(shape.width, shape.norm_eps, dtype)
+        self.layers = nn.ModuleList(layers)
+        self.norm: nn.Module = RMSNorm(shape.width, shape.norm_eps, dtype)
         self.lm_head = Linear(shape.width, shape.vocab_size, False, dtype)
         if shape.tied_head:
             self.lm_head.weight = self.embed_tokens.weight
+
+    def own_name(self, stored_name: str) -> str | None:
+        """What a checkpoint's tensor is called here, or None if the model has no use for it."""
+        return stored_name.removeprefix("model.")
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         """From embeddings, [token, channel], which it overwrites, to hidden states before the final norm.
@@ -94,3 +137,22 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:
         return self.lm_head(hidden, context, norm=self.norm)
+
+
+def self_attention(blueprint: Blueprint, shape: DecoderShape, layer: int) -> SelfAttention:
+    window = blueprint.window(layer) if shape.windows else 0
+    return SelfAttention(shape, blueprint.rotary_table(shape.head_dim), blueprint.dtype, window)
+
+
+def dense_layers(blueprint: Blueprint, shape: DecoderShape) -> list[DecoderLayer]:
+    blueprint.require("hidden_act", "silu")
+    return [
+        DecoderLayer(shape, self_attention(blueprint, shape, layer), GatedMlp(shape, blueprint.dtype), blueprint.dtype)
+        for layer in range(shape.num_layers)
+    ]
+
+
+def _stacked(shape: DecoderShape, parts: dict[str, int], bias: bool, dtype: torch.dtype) -> Linear:
+    if shape.is_stacked:
+        return Linear(shape.width, sum(parts.values()), bias, dtype)
+    return StackedLinear(shape.width, parts, bias, dtype)

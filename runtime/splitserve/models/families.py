@@ -1,33 +1,30 @@
-"""The supported model families, and how each one's config.json describes a decoder."""
+"""The supported model families, by the architecture that their config.json names."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
-from splitserve.layers.rotary import rotary_table
 from splitserve.layers.weights import allocate
+from splitserve.models import deepseek, gemma, gpt2, llama, mixtures
+from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 
-
-def _llama(config: PreTrainedConfig) -> dict[str, Any]:
-    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias, "mlp_bias": config.mlp_bias}
-
-
-def _qwen2(config: PreTrainedConfig) -> dict[str, Any]:
-    return {"qkv_bias": True}
-
-
-def _qwen3(config: PreTrainedConfig) -> dict[str, Any]:
-    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias, "head_norms": True}
-
-
-FAMILIES: dict[str, Callable[[PreTrainedConfig], dict[str, Any]]] = {
-    "LlamaForCausalLM": _llama,
-    "Qwen2ForCausalLM": _qwen2,
-    "Qwen3ForCausalLM": _qwen3,
+FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
+    "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
+    "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
+    "Gemma2ForCausalLM": gemma.gemma2,
+    "Gemma3ForCausalLM": gemma.gemma3,
+    "Gemma3ForConditionalGeneration": gemma.gemma3,
+    "GPT2LMHeadModel": gpt2.Gpt2,
+    "LlamaForCausalLM": llama.llama,
+    "MistralForCausalLM": llama.mistral,
+    "MixtralForCausalLM": mixtures.Mixtral,
+    "Phi3ForCausalLM": llama.phi3,
+    "Qwen2ForCausalLM": llama.qwen2,
+    "Qwen3ForCausalLM": llama.qwen3,
+    "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
 }
 
 
@@ -40,27 +37,8 @@ def supported_architecture(architectures: list[str] | None) -> str:
 
 
 def decoder_shape(config: PreTrainedConfig) -> DecoderShape:
-    family = FAMILIES[supported_architecture(config.architectures)]
-    if config.hidden_act != "silu":
-        raise StartupError(f"the activation {config.hidden_act!r} is not supported; 'silu' is")
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise StartupError("sliding-window layers (use_sliding_window) are not supported")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise StartupError(
-            f"{config.num_attention_heads} attention heads do not divide among {config.num_key_value_heads} KV heads"
-        )
-    return DecoderShape(
-        vocab_size=config.vocab_size,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        norm_eps=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
-        **family(config),
-    )
+    """Raises `StartupError` if the family cannot serve this model."""
+    return outline_model(config, 1, torch.float32, torch.device("cpu")).shape
 
 
 def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
@@ -72,8 +50,6 @@ def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtyp
 
 def outline_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
     """The model without memory for its weights, so that layers can be replaced before they take any."""
-    shape = decoder_shape(config)
-    with device:
-        cos_sin = rotary_table(config, shape.head_dim, context_length)
+    family = FAMILIES[supported_architecture(config.architectures)]
     with torch.device("meta"):
-        return Decoder(shape, cos_sin, dtype)
+        return family(Blueprint(config, context_length, dtype, device))

@@ -84,6 +84,12 @@ class RunnerOptions:
         "auto", "The type of cached keys and values. `auto` is the model's, and FP8 fits twice the tokens of 16 bits."
     )
     page_size: Count = option(16, "Tokens in a KV page, a power of two. Prefix hits come in whole pages.")
+    swa_full_tokens_ratio: Fraction | None = option(
+        None,
+        "For a model with both kinds of layer, the sliding ones' tokens of KV as a share of the full ones'. "
+        "Default: four windows in each context length, and at least 0.15.",
+    )
+    disable_hybrid_swa_memory: bool = option(False, "Keep the KV of sliding layers for all tokens, as for full ones.")
     attention_backend: AttentionBackend | None = option(
         None,
         "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton. "

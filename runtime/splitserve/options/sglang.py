@@ -15,6 +15,7 @@ Treatment = Literal["always_on", "ignored", "refused"]
 IMPLEMENTED = """
     enable-hierarchical-cache hicache-ratio hicache-size hicache-write-policy hicache-storage-backend
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
+    swa-full-tokens-ratio disable-hybrid-swa-memory
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
     device base-gpu-id mem-fraction-static max-total-tokens page-size attention-backend prefill-attention-backend
     decode-attention-backend disable-cuda-graph disable-decode-cuda-graph cuda-graph-max-bs cuda-graph-max-bs-decode
@@ -99,7 +100,7 @@ IGNORED = {
         kt-cpuinfer= kt-threadpool-count= kt-num-gpu-experts= kt-max-deferred-experts-per-token=
     """,
     "it tunes a kind of attention that no supported model has": """
-        swa-full-tokens-ratio= disable-hybrid-swa-memory hybrid-kvcache-ratio= flashinfer-mla-disable-ragged
+        hybrid-kvcache-ratio= flashinfer-mla-disable-ragged
         dsa-prefill-backend= dsa-decode-backend= dsa-paged-mqa-logits-backend= dsa-topk-backend= dsa-prefill-cp-mode=
         nsa-prefill-backend= nsa-decode-backend= nsa-prefill-cp-mode= enable-dsa-cache-layer-split
         enable-dsa-prefill-context-parallel enable-nsa-prefill-context-parallel enable-deepseek-v4-fp4-indexer

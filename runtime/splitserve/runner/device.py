@@ -9,6 +9,8 @@ import threading
 import torch
 
 from splitserve.errors import StartupError
+from splitserve.layers.attention import has_plain_attention
+from splitserve.models.decoder import Decoder
 from splitserve.options import RunnerOptions
 from splitserve_kernels.cpu.library import BuildError
 from splitserve_kernels.suite import Kernels, cpu_suite, torch_suite, triton_suite
@@ -54,10 +56,14 @@ def select_device(options: RunnerOptions) -> torch.device:
     return device
 
 
-def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernels:
+def select_kernels(options: RunnerOptions, device: torch.device, model: Decoder) -> Kernels:
+    dtype, head_dim, is_plain = model.embed_tokens.weight.dtype, model.shape.head_dim, has_plain_attention(model)
     prefill: str | None = options.prefill_attention_backend or options.attention_backend
     decode: str | None = options.decode_attention_backend or options.attention_backend
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if not is_plain and (unfit := {prefill, decode} & {"cudnn", "flashinfer", "fa3"}):
+        logger.warning("The attention backend %s cannot serve this model, so the default is used", min(map(str, unfit)))
+        prefill, decode = (None if backend in unfit else backend for backend in (prefill, decode))
     if {prefill, decode} & {"flashinfer", "fa3"}:
         chosen = "flashinfer" if _has_flashinfer(capability, dtype, head_dim, options) else None
         prefill, decode = (chosen if backend in ("flashinfer", "fa3") else backend for backend in (prefill, decode))
@@ -66,12 +72,14 @@ def select_kernels(options: RunnerOptions, device: torch.device, dtype: torch.dt
             raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
         if device.type == "cpu" and dtype == torch.bfloat16:
             try:
-                return cpu_suite(attends_by_torch=decode == "torch_native" or options.kv_cache_dtype != "auto")
+                return cpu_suite(
+                    attends_by_torch=decode == "torch_native" or options.kv_cache_dtype != "auto" or not is_plain
+                )
             except BuildError as error:
                 logger.warning("Decoding will be slower, because gcc could not build the CPU's kernels: %s", error)
         return torch_suite()
 
-    suits_cudnn = dtype.itemsize == 2 and head_dim <= MAX_CUDNN_HEAD_DIM and head_dim % 8 == 0
+    suits_cudnn = is_plain and dtype.itemsize == 2 and head_dim <= MAX_CUDNN_HEAD_DIM and head_dim % 8 == 0
     if prefill == "cudnn" and not suits_cudnn:
         raise StartupError(
             f"the attention backend cudnn needs 16-bit floats and heads of up to {MAX_CUDNN_HEAD_DIM} channels, "

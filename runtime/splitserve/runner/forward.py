@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from splitserve.layers.context import GroupAttention, StepContext
+from splitserve.layers.context import StepContext
 from splitserve.models.decoder import Decoder
 from splitserve.runner.adapters import RowAdapters
 from splitserve.runner.kv_pool import KvPool
@@ -60,10 +60,12 @@ class Forward:
         self.kernels.advance_rows(batch, sampled, self.rows)
         return sampled
 
-    def _plan_attention(self, batch: Batch, group: int) -> GroupAttention:
+    def _plan_attention(self, batch: Batch, group: int) -> object:
         kind = self.pool.groups[group].kind
         head_bytes = kind.head_dim * self.model.embed_tokens.weight.itemsize
         page_table, slots = self.rows.page_tables[group], batch.slots[group]
         sizes = (self.pool.page_size, kind.num_kv_heads, head_bytes)
         is_fp8 = self.pool.dtype.itemsize == 1
-        return GroupAttention(self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8))
+        return self.pool.planners[group](
+            self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8, kind.window)
+        )

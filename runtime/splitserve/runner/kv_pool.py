@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from splitserve.cache.groups import CacheGroup, CacheKind
-from splitserve.layers.attention import Attention
+from splitserve.layers.attention import CachingLayer
 from splitserve.layers.context import LayerCache
 from splitserve.runner.host_pages import TorchHostPages
 from splitserve.runner.streams import beside_the_steps
@@ -21,34 +21,46 @@ PAGE_LAYOUT_VERSION = 1
 FP8_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}  # by --kv-cache-dtype
 
 
-def layers_by_kind(model: nn.Module) -> dict[CacheKind, list[Attention]]:
-    layers: dict[CacheKind, list[Attention]] = defaultdict(list)
+def layers_by_kind(model: nn.Module) -> dict[CacheKind, list[CachingLayer]]:
+    """Those with a window come last."""
+    layers: dict[CacheKind, list[CachingLayer]] = defaultdict(list)
     for module in model.modules():
-        if isinstance(module, Attention):
+        if isinstance(module, CachingLayer):
             layers[module.cache_kind].append(module)
-    return layers
+    return dict(sorted(layers.items(), key=lambda item: item[0].window))
 
 
-def bytes_per_page(model: nn.Module, page_size: int, dtype: torch.dtype) -> int:
-    """Of one page in every group."""
-    num_values = sum(
-        len(layers) * math.prod(kind.page_shape(page_size)) for kind, layers in layers_by_kind(model).items()
-    )
-    return num_values * dtype.itemsize
+def bytes_per_page(model: nn.Module, page_size: int, dtype: torch.dtype) -> list[int]:
+    """Per group."""
+    groups = layers_by_kind(model).items()
+    return [len(layers) * math.prod(kind.page_shape(page_size)) * dtype.itemsize for kind, layers in groups]
 
 
 class KvPool:
     """Pages start uninitialised, so on the CPU they take memory only once they are used."""
 
-    def __init__(self, model: nn.Module, num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device):
+    def __init__(
+        self,
+        model: nn.Module,
+        num_pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        num_sliding_pages: int = 0,
+    ) -> None:
+        """With `num_sliding_pages`, the last group has that many, and slides."""
         groups: list[CacheGroup] = []
         self._memory: list[torch.Tensor] = []  # per group, [layer, page, ...]
         self.caches: dict[nn.Module, LayerCache] = {}
-        for kind, layers in layers_by_kind(model).items():
-            memory = torch.empty(len(layers), num_pages, *kind.page_shape(page_size), dtype=dtype, device=device)
+        by_kind = layers_by_kind(model)
+        self.planners = [layers[0].plan for layers in by_kind.values()]
+        for kind, layers in by_kind.items():
+            slides = num_sliding_pages > 0 and len(groups) == len(by_kind) - 1
+            count = num_sliding_pages if slides else num_pages
+            memory = torch.empty(len(layers), count, *kind.page_shape(page_size), dtype=dtype, device=device)
             self.caches |= {layer: LayerCache(len(groups), pages) for layer, pages in zip(layers, memory, strict=True)}
             self._memory.append(memory)
-            groups.append(CacheGroup(kind, len(layers), num_pages, page_bytes=memory[:, 0].nbytes))
+            groups.append(CacheGroup(kind, len(layers), count, memory[:, 0].nbytes, slides))
         self.groups = tuple(groups)
         self.page_size = page_size
         self.dtype = dtype

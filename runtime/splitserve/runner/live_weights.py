@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from splitserve.errors import StartupError
 from splitserve.layers.quantized import Matrix, first_rows, quantized_views, tensors_of
+from splitserve.layers.weights import derive_weights
 from splitserve.loading.checkpoint import Checkpoint
-from splitserve.loading.config import read_config
+from splitserve.loading.config import read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, weight_file_digests
 from splitserve.loading.quantization import Recipe, StoredFormat
 from splitserve.loading.rounding import quantize
@@ -37,6 +38,7 @@ class LiveWeights:
         self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
         self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
         self._aliases = {"lm_head.weight": "embed_tokens.weight"} if model.shape.tied_head else {}
+        self._model = model
         self._checkpoint = checkpoint
         self._identity = checkpoint.identity()  # now, since a trainer may write over these files
         self._options = options
@@ -53,7 +55,7 @@ class LiveWeights:
         self._check_config(source)
         files = source.weight_files()
         digests = weight_file_digests(files)
-        with open_safetensors(files) as stored:
+        with open_safetensors(files, own_name=self._model.own_name) as stored:
             check_match(self._views, stored)
             tensors = self._checked_copies({name: stored[name] for name in self._views})
         if weight_file_digests(files) != digests:
@@ -87,7 +89,8 @@ class LiveWeights:
             )
 
     def _own_name(self, name: str) -> str:
-        own_name = self._aliases.get(name, name.removeprefix("model."))
+        own_name = self._model.own_name(name) or name
+        own_name = self._aliases.get(own_name, own_name)
         if own_name not in self._views:
             raise StartupError(f"the model has no tensor named {name[:200]!r}")
         return own_name
@@ -98,7 +101,7 @@ class LiveWeights:
         if isinstance(config.quantization, StoredFormat):
             raise StartupError(f"{source.name} is quantized, and an update must come as unquantized weights")
         configs = self._checkpoint.config.transformers, config.transformers
-        old, new = (dataclasses.asdict(decoder_shape(each)) | {"RoPE": each.rope_parameters} for each in configs)
+        old, new = (dataclasses.asdict(decoder_shape(each)) | {"RoPE": rope_of(each)} for each in configs)
         for name in old:
             if new[name] != old[name]:
                 raise StartupError(f"{source.name} is another model: its {name} is {new[name]}, not {old[name]}")
@@ -127,6 +130,7 @@ class LiveWeights:
         for name, matrix in tensors.items():
             for place, tensor in zip(tensors_of(self._places[name]), tensors_of(matrix), strict=True):
                 place.copy_(tensor)
+        derive_weights(self._model)
         kv_fingerprint = fingerprint([model_fingerprint, *self._kv_layout])
         return replace(info, model_fingerprint=model_fingerprint, kv_fingerprint=kv_fingerprint)
 

@@ -28,11 +28,12 @@ from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.forward import Forward
 from splitserve.runner.inspection import SLICE_TOKENS
-from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION, KvPool, bytes_per_page
+from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION, KvPool
 from splitserve.runner.layout import StepSize
 from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
+from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import Capacity, Runner
@@ -70,7 +71,7 @@ def start_runner(
         )
     try:
         decoder, model_fingerprint = checkpoint.load(device)
-        kernels = select_kernels(options, device, config.dtype, decoder.shape.head_dim)
+        kernels = select_kernels(options, device, decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
         builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots)
@@ -84,6 +85,8 @@ def start_runner(
     layout = [str(size) for size in sizes]
     if options.kv_cache_dtype in FP8_TYPES:  # the two have pages of one size
         layout.append(options.kv_cache_dtype)
+    if runner.capacity.groups[-1].slides:  # a handoff then has only the last window's pages
+        layout.append("sliding")
     info = ModelInfo(
         model_path=model.model_path,
         model_type=config.transformers.model_type,
@@ -125,6 +128,7 @@ class RunnerBuilder:
         self._options = options
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
         self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
+        self._sizes = PoolSizes.of(model, options, context_length, self._kv_dtype)
         budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
         self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
 
@@ -158,7 +162,8 @@ class RunnerBuilder:
 
     def _runner_with(self, num_pages: int) -> ModelRunner:
         limits = self._limits
-        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device)
+        num_sliding_pages = self._sizes.sliding_pages_for(num_pages)
+        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(self._model, self._kernels, rows.columns, pool)
         capacity = dataclasses.replace(limits, groups=pool.groups)
@@ -172,7 +177,7 @@ class RunnerBuilder:
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
         )
-        num_pages = budget_bytes // bytes_per_page(self._model, limits.page_size, self._kv_dtype)
+        num_pages = self._sizes.full_pages_within(budget_bytes)
         if num_pages < MIN_POOL_PAGES:
             raise StartupError(
                 f"no memory is left for KV on {self._device}: of {memory.total_bytes / GIB:.2f} GiB, "
@@ -198,7 +203,8 @@ class RunnerBuilder:
 
     def _graph_sizes(self) -> list[StepSize]:
         options, limits = self._options, self._limits
-        if self._device.type != "cuda" or options.disable_cuda_graph or not self._kernels.graphs_decode:
+        can_replay = self._device.type == "cuda" and self._kernels.graphs_decode and self._model.replays_graphs
+        if options.disable_cuda_graph or not can_replay:
             return []
         largest = min(limits.num_rows, limits.max_step_tokens, options.cuda_graph_max_bs or limits.num_rows)
         batch_sizes = sorted(

@@ -53,13 +53,16 @@ class Planner:
 
     def has_kv(self, request: Request, num_tokens: int) -> bool:
         """Whether a request has KV for that many tokens, or is computing it."""
-        return request in self._running and 0 < num_tokens <= len(request.token_ids)
+        last_position = num_tokens - num_tokens % self._cache.page_size - 1  # of its full pages
+        is_known = 0 < num_tokens <= len(request.token_ids)
+        return request in self._running and is_known and self._seats.can_compute(request, last_position)
 
     def resume_loaded(self, request: Request) -> None:
         del self._loading[request]
         self._running[request] = None
         self._seats.publish(request)
-        if not self._seats.ensure_known_tokens(request):
+        can_go_on = self._seats.can_compute(request, request.num_scheduled_tokens)
+        if not (can_go_on and self._seats.ensure_known_tokens(request)):
             self._preempt(request)
 
     def remove(self, request: Request) -> None:
@@ -87,10 +90,16 @@ class Planner:
             if not batch.num_free_tokens:
                 break
             if self._seats.ensure_slot(request):
-                batch.add(request)
+                self._add(batch, request)
             else:
                 starved.append(request)
         return starved
+
+    def _add(self, batch: Batch, request: Request) -> None:
+        if num_tokens := self._seats.reach(request, min(request.num_due_tokens, batch.num_free_tokens)):
+            batch.add(request, num_tokens)
+        elif request.transfer is Direction.COPY:
+            self._transfers.cancel(request, "there is no room to keep its sliding window any longer")
 
     def _preempt_youngest(self) -> None:
         # A request that is being stored cannot let go of its pages. It never starves either, so there is another.
@@ -160,9 +169,10 @@ class Planner:
             self._counters.num_cached_tokens += request.cached_tokens.device
         if request.transfer is Direction.LOAD:
             self._loading[request] = None
+            self._cache.skip_to(request.seat.allocation, request.count_loaded_tokens(self._cache.page_size))
             self._transfers.load(request, Lease(request.seat.allocation.page_tables, request.num_scheduled_tokens))
         elif self._tiers.restore(request):
             self._loading[request], request.is_restoring = None, True
         else:
             self._running[request] = None
-            batch.add(request)
+            self._add(batch, request)

@@ -63,7 +63,7 @@ class Request:
         # Nothing is sampled from an answer's last token, so that one needs no KV.
         self.max_computed_tokens = max(self._max_length - 1, len(self.token_ids))
         self.num_scheduled_tokens = 0  # that have KV once the steps in flight are done
-        self.num_granted_pages = 0  # that its row's page table has; 0 until the row is set up
+        self.num_granted_pages: list[int] = []  # that its row's page tables have; empty until the row is set up
         self.max_steady_tokens = 0  # how far it can go one token a step with no further grant; 0 while it is behind
         self.seat: Seat | None = None
         self.last_step = 0  # the number of the newest step that it is in
@@ -120,6 +120,11 @@ class Request:
     def num_due_tokens(self) -> int:
         """How many tokens a step could compute. If all known ones are scheduled, the device knows one more."""
         return max(len(self.token_ids) - self.num_scheduled_tokens, 1)
+
+    def count_loaded_tokens(self, page_size: int) -> int:
+        """Whose KV a peer sends. In a move, the sender still writes to the last page."""
+        num_tokens = len(self.token_ids)
+        return num_tokens - num_tokens % page_size if self.handoff and self.handoff.is_move else num_tokens
 
     @property
     def num_missing_tokens(self) -> int:

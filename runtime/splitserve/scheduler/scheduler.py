@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from msgspec.structs import replace
 
 from splitserve.cache.kv import KvCache
+from splitserve.cache.sliding import cache_for
 from splitserve.options import SchedulerOptions
 from splitserve.protocol.messages import Finish, ModelInfo, Output, Submit
 from splitserve.scheduler.adapters import AdapterSlots
@@ -38,7 +39,8 @@ class Scheduler:
         guides: Guides,
         make_tiers: Callable[[KvCache], Tiers] = lambda cache: Tiers(),
     ) -> None:
-        self.cache = KvCache(capacity.groups, capacity.page_size, reuse_prefixes=not options.disable_radix_cache)
+        sizes = capacity.groups, capacity.page_size, capacity.max_step_tokens
+        self.cache = cache_for(*sizes, reuse_prefixes=not options.disable_radix_cache)
         self.tiers = make_tiers(self.cache)
         pool_tokens = self.cache.num_pages * capacity.page_size
         self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
@@ -187,7 +189,7 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
-        self._seats.retire_step()
+        self._seats.retire_step(batch.unsteady)
         records = self._commit_extras(batch, result)
         num_generated_tokens = 0
         for request, length, token_ids in zip(batch.requests, batch.lengths, result.token_ids, strict=True):
@@ -322,8 +324,9 @@ class Scheduler:
 
     def _count_loaded(self, request: Request, event: Ended) -> None:
         # With no sample to go on from, the last token has to be computed again for its logits.
-        num_usable_tokens = len(request.token_ids) - (event.next_token_id is None)
-        request.num_scheduled_tokens = max(request.num_scheduled_tokens, min(event.num_tokens, num_usable_tokens))
+        num_tokens = min(event.num_tokens, len(request.token_ids) - (event.next_token_id is None))
+        if self._seats.can_compute(request, num_tokens):
+            request.num_scheduled_tokens = max(request.num_scheduled_tokens, num_tokens)
         assert request.cached_tokens is not None
         num_loaded = min(request.num_scheduled_tokens, request.num_prompt_tokens) - request.cached_tokens.device
         request.cached_tokens = replace(request.cached_tokens, **{event.source: num_loaded})

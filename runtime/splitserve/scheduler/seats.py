@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from splitserve.cache.kv import KvCache
 from splitserve.cache.pool import PoolCorruptedError
 from splitserve.scheduler.adapters import AdapterSlots
-from splitserve.scheduler.request import Request, Seat
+from splitserve.scheduler.request import Direction, Request, Seat
 
 MAX_HEADROOM_TOKENS = 256
 GROWTH_TOKENS = 128
@@ -52,7 +52,7 @@ class Seats:
         adapter = None if request.adapter is None else self.adapters.take(request.adapter)
         request.seat = Seat(self._free_rows.pop(), allocation, request.extras, adapter)
         request.num_scheduled_tokens = allocation.prefix.depth * self._cache.page_size
-        request.num_granted_pages = request.max_steady_tokens = 0
+        request.num_granted_pages, request.max_steady_tokens = [], 0
         return request.seat
 
     def ensure_slot(self, request: Request) -> bool:
@@ -63,7 +63,19 @@ class Seats:
             return True
         num_pages = cache.pages_for(min(GROWTH_TOKENS, request.max_computed_tokens - request.num_scheduled_tokens))
         is_plentiful = cache.num_available_pages >= self._num_rows * cache.pages_for(GROWTH_TOKENS)
-        return cache.grow(allocation, num_pages if is_plentiful else 1)
+        return (is_plentiful and cache.grow(allocation, num_pages)) or cache.grow(allocation, 1)
+
+    def reach(self, request: Request, num_tokens: int) -> int:
+        """Of that many more tokens, those that its next step can have. None until a step or a transfer has ended."""
+        assert request.seat is not None
+        start = request.num_scheduled_tokens
+        if request.last_step <= self.num_retired_steps:
+            self._slide(request, start)
+        return self._cache.reach(request.seat.allocation, start + num_tokens) - start
+
+    def can_compute(self, request: Request, position: int) -> bool:
+        assert request.seat is not None
+        return self._cache.can_compute(request.seat.allocation, position)
 
     def ensure_known_tokens(self, request: Request) -> bool:
         """Find room for tokens that the request was given after it took its seat, if there is enough."""
@@ -84,7 +96,10 @@ class Seats:
             self._leaving[request] = request.seat
             self.reclaim(request)
 
-    def retire_step(self) -> None:
+    def retire_step(self, lengths: Iterable[tuple[Request, int]]) -> None:
+        """`lengths` has those requests of the step that may have begun a page."""
+        for request, length in lengths:
+            self._slide(request, length)
         self.num_retired_steps += 1
         for request in list(self._leaving):
             self.reclaim(request)
@@ -104,3 +119,8 @@ class Seats:
         if not self.adapters.is_idle:
             raise PoolCorruptedError("an adapter's slot is in use, with no request left")
         self._cache.check_idle()
+
+    def _slide(self, request: Request, num_tokens: int) -> None:
+        assert request.seat is not None
+        if request.transfer is not Direction.COPY:  # which reads the window as it was
+            self._cache.slide(request.seat.allocation, request.token_ids, num_tokens)

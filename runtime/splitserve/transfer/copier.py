@@ -21,6 +21,10 @@ class PageCopier:
         self.memory = memory
         self._threads = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="page-copier")
 
+    def first_pages(self, num_tokens: int, num_held_pages: int) -> list[int]:
+        """Per group, where the handoff of that many tokens begins."""
+        return [max(group.first_page_needed(num_tokens, self.page_size), num_held_pages) for group in self.groups]
+
     def max_batch_pages(self, group: int) -> int:
         return max(MAX_BATCH_BYTES // self.groups[group].page_bytes, 1)
 

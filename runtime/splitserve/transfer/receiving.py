@@ -53,7 +53,7 @@ class _Receiver:
     async def run(self, lease: Lease) -> Done:
         exchange, page_size = self._exchange, self._copier.page_size
         exchange.num_loaded_tokens = min(lease.num_tokens, exchange.num_tokens)
-        next_indices = [lease.num_tokens // page_size] * len(lease.page_tables)
+        next_indices = self._copier.first_pages(exchange.num_tokens, lease.num_tokens // page_size)
         await self._channel.send(Want(next_indices[0], self._windows.slot_bytes if self._window else 0))
         while isinstance(frame := await self._channel.receive(Pages, Done, after_keep_alives=True), Pages):
             group, num_pages = frame.group, frame.num_pages

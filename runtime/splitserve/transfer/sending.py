@@ -59,7 +59,8 @@ class _Sender:
                 self._windows.give_back(offset)
 
     async def _send_all(self) -> None:
-        exchange, start, is_last = self._exchange, self._want.first_index, False
+        exchange, is_last = self._exchange, False
+        starts = self._copier.first_pages(exchange.num_tokens, self._want.first_index)
         async with self._channel.kept_alive():
             while not is_last:
                 lease, is_last = await exchange.next_lease(), exchange.has_all_pages
@@ -67,8 +68,8 @@ class _Sender:
                 end, num_odd_tokens = divmod(min(lease.num_tokens, exchange.num_tokens), self._copier.page_size)
                 end += is_last and num_odd_tokens > 0
                 for group, page_table in enumerate(lease.page_tables):
-                    await self._send_pages(group, page_table[start:end])
-                start = max(start, end)
+                    await self._send_pages(group, page_table[starts[group] : end])
+                    starts[group] = max(starts[group], end)
         record = b"" if exchange.handoff.is_move else lease.record
         await self._channel.send(Done(lease.next_token_id, len(record)), [memoryview(record)])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-from splitserve.cache.kv import Allocation, KvCache, TokenIds
+from splitserve.cache.kv import Allocation, Attachment, KvCache, TokenIds
 from splitserve.cache.pool import PageIds
 from splitserve.options.tiers import WritePolicy
 from splitserve.transfer.memory import HostPages
@@ -29,9 +29,14 @@ class Resident:
     """A block in the device's cache."""
 
     block: Block
-    page_ids: list[PageIds]  # per group
+    page_ids: list[PageIds]  # per group that does not slide
     parent: "Resident | None"
     is_wanted: bool = False  # its copy is waiting for a step
+    attachments: Sequence[Attachment | None] = ()  # as of that step
+
+    def all_page_ids(self) -> list[Sequence[int]]:
+        sliding = [each.page_id for each in self.attachments if each]
+        return [*self.page_ids, sliding] if sliding else [*self.page_ids]
 
     def lineage(self) -> list["Resident"]:
         """From the beginning of its prefix to itself."""
@@ -95,6 +100,8 @@ class Backups:
     def on_steps(self, num_planned: int, num_retired: int) -> None:
         if self._policy == "write_back":
             self._sweep()
+        for resident in self._wanted:
+            resident.attachments = self._cache.attachments(resident.page_ids[0])
         if self._wanted:
             self._waiting.append((num_planned, self._wanted))
             self._wanted = []
@@ -122,7 +129,9 @@ class Backups:
                 self._wanted.append(resident)
 
     def _is_cached(self, resident: Resident) -> bool:
-        return self._residents.get(resident.page_ids[0][-1]) is resident
+        attachments = self._cache.attachments(resident.page_ids[0])
+        is_whole = all(attachments) and attachments == resident.attachments
+        return is_whole and self._residents.get(resident.page_ids[0][-1]) is resident
 
     def _save(self, residents: list[Resident]) -> None:
         for resident in residents:
@@ -133,7 +142,7 @@ class Backups:
         if entries := self._slots.reserve(each.block for each in by_key.values()):
             self._touch(prefixes)
             sources = [by_key[entry.block.key] for entry in entries]
-            tables = [list(chain(*group)) for group in zip(*(each.page_ids for each in sources), strict=True)]
+            tables = [list(chain(*group)) for group in zip(*(each.all_page_ids() for each in sources), strict=True)]
             copy = partial(self._memory.save, tables, host_pages_of(entries, self.blocks))
             self._lane.submit(copy, partial(self._finish, entries, sources))
 

@@ -84,6 +84,7 @@ class Hierarchy(Tiers):
         if not entries:
             return False
         host_pages = host_pages_of(entries, self._blocks)[num_skipped_pages:]
+        self._cache.skip_to(allocation, (first_page + len(host_pages)) * self._page_size)
         tables = [table[first_page : first_page + len(host_pages)] for table in allocation.page_tables]
         num_prefetched_pages = sum(entry.is_prefetched for entry in entries) * self._blocks.num_pages
         num_prefetched_pages -= num_skipped_pages * entries[0].is_prefetched
@@ -136,6 +137,7 @@ class Hierarchy(Tiers):
             logger.warning(
                 "Request %r prefills, as KV could not be copied from host memory: %r", event.request.rid, error
             )
+            self._slots.clear()  # or a request that has to take its seat again would try again
             event = Restored(event.request, 0, 0)
         self._num_restored_tokens += event.num_tokens
         self._post(event)

@@ -1,0 +1,58 @@
+"""A mixture of experts: each token goes through the few gated MLPs that a router picks for it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from splitserve.errors import StartupError
+from splitserve.layers.context import StepContext
+from splitserve.layers.quantized import QuantizedLinear
+from splitserve.layers.weights import Projection, RMSNorm, StackedLinear, uninitialised
+from splitserve_kernels.operands import Routing
+from splitserve_kernels.quantized import Matrix, Quantized
+
+
+class Router(nn.Module):
+    """Not a `Projection`, so that it is never quantized."""
+
+    def __init__(self, width: int, routing: Routing, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = uninitialised(routing.num_experts, width, dtype=dtype)
+        self.e_score_correction_bias = uninitialised(routing.num_experts, dtype=dtype) if routing.is_sigmoid else None
+
+
+class Experts(nn.Module):
+    """All experts' matrices are stacked as the parts of two projections, which is how they are loaded and quantized."""
+
+    def __init__(
+        self, width: int, mlp_width: int, routing: Routing, dtype: torch.dtype, router_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        num_eligible = routing.num_experts // routing.num_groups * min(routing.num_chosen_groups, routing.num_groups)
+        if not 0 < routing.num_chosen <= num_eligible:
+            raise StartupError(f"a token cannot have {routing.num_chosen} of {num_eligible} eligible experts")
+        names = [f"experts.{expert}" for expert in range(routing.num_experts)]
+        gates_and_ups = {f"{name}.{part}": mlp_width for name in names for part in ("gate_proj", "up_proj")}
+        self.gate = Router(width, routing, router_dtype or dtype)
+        self.gate_up_proj: Projection = StackedLinear(width, gates_and_ups, False, dtype)
+        self.down_proj: Projection = StackedLinear(mlp_width, {f"{n}.down_proj": width for n in names}, False, dtype)
+        self._routing = routing
+
+    def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
+        return self.add_routed(context.kernels.rms_norm(hidden, norm.operand), hidden, context)
+
+    def add_routed(self, inputs: Tensor, residual: Tensor, context: StepContext) -> Tensor:
+        logits = functional.linear(inputs.to(self.gate.weight.dtype), self.gate.weight)
+        choices = context.kernels.route(logits, self.gate.e_score_correction_bias, self._routing)
+        matrices = _matrix_of(self.gate_up_proj), _matrix_of(self.down_proj)
+        return context.kernels.add_experts(inputs, choices, *matrices, residual)
+
+
+def _matrix_of(layer: Projection) -> Matrix:
+    if not isinstance(layer, QuantizedLinear):
+        assert isinstance(layer.weight, Tensor)
+        return layer.weight
+    matrix, *others = layer.segments
+    if others or (isinstance(matrix, Quantized) and matrix.order is not None):
+        raise StartupError("a layer's experts must all be quantized alike, and not by activation order (desc_act)")
+    return matrix
