@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitserve.bench.shapes import SHAPES, write_config
+from splitserve.bench.shapes import COMPARED_SHAPES, write_config
 from splitserve.bench.workloads import WORKLOADS
 
 HERE = Path(__file__).parent
@@ -114,7 +114,7 @@ def table(occasions: Sequence[Occasion]) -> str:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, help="where the made-up models are kept: 17 GB")
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--models", nargs="+", choices=COMPARED_SHAPES, default=list(COMPARED_SHAPES))
     for peer, title in PEERS.items():
         parser.add_argument(f"--{peer}", dest=peer, metavar="PYTHON", help=f"the interpreter that runs {title}")
     parser.add_argument("--repeats", type=int, default=3)

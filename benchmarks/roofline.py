@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from splitserve.bench.shapes import SHAPES
+from splitserve.bench.shapes import COMPARED_SHAPES, SHAPES
 from splitserve.bench.workloads import Lengths, throughput_lengths
 
 
@@ -55,4 +55,4 @@ def figures(shape: str, rates: Rates) -> dict[str, float]:
 
 if __name__ == "__main__":
     measured = measure_rates()
-    print(json.dumps({"rates": measured._asdict()} | {shape: figures(shape, measured) for shape in SHAPES}))
+    print(json.dumps({"rates": measured._asdict()} | {shape: figures(shape, measured) for shape in COMPARED_SHAPES}))

@@ -15,6 +15,7 @@ class Rows:
     tokens: Tensor  # [row, position]
     num_known: Tensor  # [row]: tokens in the row
     num_computed: Tensor  # [row]: how many of them have KV
+    num_prompt_tokens: Tensor  # [row]
     page_tables: Tensor  # [group, row, page index]
     temperature: Tensor  # [row] float32; 0 is greedy
     top_k: Tensor  # [row]; 0 is no limit
@@ -75,6 +76,15 @@ class GroupBatch:
     head_bytes: int  # of one key, as it is computed
     is_fp8: bool = False
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
+    prompt_lengths: Tensor | None = None  # [row]
+
+
+class Spans(NamedTuple):
+    """For each token, the row and the positions that it attends to."""
+
+    rows: Tensor
+    starts: Tensor
+    ends: Tensor
 
 
 class AdapterWeights(NamedTuple):

@@ -19,6 +19,7 @@ from splitserve_kernels import (
     rope_twin,
     rows_twin,
     sampling_twin,
+    span_attention_twin,
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
@@ -34,6 +35,7 @@ from splitserve_kernels.operands import (
     Rotated,
     Routing,
     Rows,
+    Spans,
 )
 from splitserve_kernels.quantized import Matrix, Quantized
 
@@ -63,6 +65,7 @@ class Kernels:
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
     plan_latent: Callable[[GroupBatch], PlannedLatent]
+    attend_to_spans: Callable[[Tensor, Tensor, GroupBatch, Spans, Tensor | None], Tensor]
     route: Callable[[Tensor, Tensor | None, Routing], Choices]
     add_experts: Callable[[Tensor, Choices, Matrix, Matrix, Tensor], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
@@ -85,6 +88,7 @@ def torch_suite() -> Kernels:
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
         plan_latent=latent_attention_twin.LatentAttention,
+        attend_to_spans=span_attention_twin.attend_to_spans,
         route=experts_twin.route,
         add_experts=experts_twin.add_experts,
         mask_logits=mask_twin.mask_logits,
@@ -116,6 +120,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         routing,
         rows,
         sampling,
+        span_attention,
     )
     from splitserve_kernels.linear_tiles import token_count_limits
     from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
@@ -145,6 +150,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],
         plan_latent=(latent_attention_twin if decode_backend == "torch_native" else latent_attention).LatentAttention,
+        attend_to_spans=span_attention.attend_to_spans,
         route=routing.route,
         add_experts=experts.add_experts,
         mask_logits=mask.mask_logits,

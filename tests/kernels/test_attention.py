@@ -1,10 +1,18 @@
 import pytest
 import torch
 
-from kernel_cases import DEVICE, Step, assert_close, assert_same_cache, in_float32, randn, random_rotary
-from splitserve_kernels import decode_attention_twin, prefill_attention_twin, rope, rope_twin
+from kernel_cases import DEVICE, Step, assert_close, assert_same_cache, in_float32, integers, randn, random_rotary
+from splitserve_kernels import (
+    decode_attention_twin,
+    prefill_attention_twin,
+    rope,
+    rope_twin,
+    span_attention,
+    span_attention_twin,
+)
 from splitserve_kernels.cudnn_attention import CudnnPrefillAttention
 from splitserve_kernels.decode_attention import TILES_BY_ENTRIES, DecodeAttention, DecodeTiles
+from splitserve_kernels.operands import Scoring, Spans
 from splitserve_kernels.prefill_attention import PrefillAttention
 
 # Query heads, KV heads, head size, page size, and whether heads are normalised.
@@ -19,13 +27,13 @@ shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
 class Case:
-    def __init__(self, spans, shape, dtype, padding=0):
+    def __init__(self, spans, shape, dtype, padding=0, window=0):
         self.num_heads, num_kv_heads, head_dim, page_size, normed = shape
         self.step = Step(spans, page_size, padding)
         self.qkv = randn(self.step.entries.num_tokens, self.num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
         self.rotary = random_rotary(head_dim, max(self.step.lengths), dtype, normed)
         self.cache = self.step.cache(num_kv_heads, head_dim, dtype, [cached for cached, _ in spans])
-        self.group = self.step.group(self.cache)
+        self.group = self.step.group(self.cache, window=window)
         self.prefill_tokens = slice(self.step.num_decodes, self.step.starts[-1])
 
     def decode(self, plan, convert, qkv):
@@ -82,6 +90,27 @@ def test_decode_serves_the_last_token_of_prefills(dtype):
 def test_prefill_matches_its_twin(shape, dtype):
     case = Case([(5, 1), (0, 140), (131, 2), (64, 37)], shape, dtype, padding=1)
     case.assert_prefill_matches(PrefillAttention(case.group))
+
+
+@pytest.mark.parametrize(("window", "scoring"), [(1, Scoring()), (77, Scoring(0.3, 2.0))], ids=str)
+def test_windows_and_capped_scores_match_their_twins(window, scoring, dtype):
+    case = Case([(200, 1), (76, 1), (5, 1), (0, 150), (131, 9)], (2, 1, 64, 16, False), dtype, 1, window)
+    case.rotary = case.rotary._replace(scoring=scoring)
+    case.assert_decode_matches()
+    case.assert_prefill_matches(PrefillAttention(case.group))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_attention_to_spans_matches_its_twin(has_bias, dtype):
+    case = Case([(150, 1), (20, 1)], (3, 3, 24, 4, False), dtype)
+    spans = Spans(integers(case.step.row_ids * 2), integers([3, 0, 149, 7]), integers([150, 20, 150, 0]))
+    queries, bias = randn(4, 5, 24, dtype=dtype)[:, :3], randn(30, 3, dtype=dtype) if has_bias else None
+    actual = span_attention.attend_to_spans(queries, case.cache, case.group, spans, bias)
+    expected = span_attention_twin.attend_to_spans(
+        queries.float(), case.cache.float(), case.group, spans, in_float32(bias)
+    )
+    assert_close(actual[:3], expected[:3])
+    assert not actual[3].any()
 
 
 def test_the_twins_match_attention_written_out():

@@ -6,6 +6,7 @@ from logit_rig import LogitRig, transformers_logits, worst_error
 from quantized_models import with_kv_scales
 from splitserve_kernels.suite import torch_suite, triton_suite
 from tiny_adapters import ALL_LINEAR, peft_logits, write_adapter
+from tiny_families import write_family
 from tiny_models import distinct_ids, write_tiny_model
 
 
@@ -17,6 +18,15 @@ def test_the_kernels_together_match_transformers(tmp_path):
     answers = rig.generate(prompts, 3)
     expected = transformers_logits(model_path, prompts, answers, device=rig.device)
     assert worst_error([answer.logits for answer in answers], expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gemma2", "deepseek-v3"])
+def test_the_kernels_of_other_families_together_match_transformers(name, tmp_path):
+    model_path = write_family(tmp_path, name)
+    rig = LogitRig(model_path, dataclasses.replace(triton_suite(), warm_up_sizes=()), max_total_tokens=64)
+    answers = rig.generate([distinct_ids(13)], 2)
+    expected = transformers_logits(model_path, [distinct_ids(13)], answers, device=rig.device)
+    assert worst_error([answers[0].logits], expected) < 1e-4
 
 
 def test_the_kernels_together_match_peft(tmp_path):

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from fake_runner import VOCAB_SIZE, reference_output, reference_records
 from scheduler_rig import Rig
+from splitserve.cache.sliding import max_claim
 from splitserve.options import SchedulerOptions
 from splitserve.options.tiers import WritePolicy
 from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
@@ -63,6 +64,10 @@ def rigs(draw):
     page_size = draw(st.sampled_from([1, 2, 4]))
     min_pages = -(-(MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) // page_size)
     pool_sizes = st.sampled_from([min_pages, min_pages + 1, min_pages * 3 // 2, min_pages * 4])
+    num_pages, window = draw(st.lists(pool_sizes, min_size=1, max_size=2)), draw(st.sampled_from([0, 0, 1, 3, 8]))
+    if window:
+        claim = max_claim(window, page_size)
+        num_pages.append(1 + draw(st.sampled_from([claim, claim + 2, 3 * claim, 4 * min_pages])))
     return Rig(
         depth=draw(st.integers(1, 3)),
         options=SchedulerOptions(
@@ -75,7 +80,8 @@ def rigs(draw):
             has_store=draw(st.booleans()),
             hicache_write_policy=draw(st.sampled_from(get_args(WritePolicy))),
         ),
-        num_pages=draw(st.lists(pool_sizes, min_size=1, max_size=2)),
+        num_pages=num_pages,
+        window=window,
         page_size=page_size,
         num_rows=draw(st.sampled_from([8, 3, 1])),
         max_step_tokens=draw(st.sampled_from([64, 9, 4, 1])),

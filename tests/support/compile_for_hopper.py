@@ -12,13 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from adapter_cases import random_slots
-from kernel_cases import Step, random_norm, random_rotary
+from kernel_cases import Step, latent_case, random_norm, random_rotary
 from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
 from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
+from splitserve_kernels.operands import Routing, Scoring, Spans
 from splitserve_kernels.quantized_linear import quantized_linear
 from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
 from splitserve_kernels.suite import triton_suite
@@ -54,6 +55,37 @@ def launch_attention(head_dim, dtype, normed, fp8=None):
         DecodeAttention(group, False, tiles)(qkv, rotary, cache, outputs)
 
 
+def launch_windows():
+    kernels, step = triton_suite(), Step([(5, 1), (0, 9)])
+    cache, qkv = step.cache(4, 256, torch.bfloat16, [0, 0]), torch.empty(10, 16, 256, dtype=torch.bfloat16)
+    group = step.group(cache, window=1024)
+    rotary = random_rotary(256, 16, qkv.dtype, normed=True)._replace(scoring=Scoring(0.1, 50.0))
+    outputs = kernels.plan_prefill(group)(kernels.rotate_and_store(qkv, rotary, cache, group), cache)
+    kernels.plan_decode(group, False)(qkv, rotary, cache, outputs)
+
+
+def launch_spans():
+    step = Step([(5, 1)])
+    cache, queries = step.cache(6, 64, torch.bfloat16, [0]), torch.empty(1, 6, 64, dtype=torch.bfloat16)
+    triton_suite().attend_to_spans(queries, cache, step.group(cache), Spans(*[step.entries.rows] * 3), queries[0].T)
+
+
+def launch_latent(dtype, fp8=None):
+    _, group, operands = latent_case([(5, 1), (0, 9)], 16, 512, 64, dtype, fp8=fp8)
+    triton_suite().plan_latent(group)(*operands)
+
+
+def launch_experts(num_tokens, routing, kind=None):
+    kernels, inputs = triton_suite(), torch.empty(num_tokens, 256, dtype=torch.bfloat16)
+    matrices = [
+        random_quantized(kind, count, 256, inputs.dtype, "cpu")[0] if kind else inputs.new_empty(count, 256)
+        for count in (routing.num_experts * 512, routing.num_experts * 256)
+    ]
+    bias = torch.empty(routing.num_experts) if routing.is_sigmoid else None
+    choices = kernels.route(torch.empty(num_tokens, routing.num_experts), bias, routing)
+    kernels.add_experts(inputs, choices, *matrices, inputs)
+
+
 def launch_linear(tiles, num_rows, num_inputs, gated, num_tokens=1, dtype=torch.bfloat16):
     inputs, weight = torch.empty(num_tokens, num_inputs, dtype=dtype), torch.empty(num_rows, num_inputs, dtype=dtype)
     if gated or num_rows > num_inputs:
@@ -79,6 +111,11 @@ def launch_adapters(num_inputs, widths, dtype):
 
 
 def launch_everything():
+    launch_windows()
+    launch_spans()
+    launch_latent(torch.bfloat16)
+    launch_experts(1, Routing(16, 4, 4, 2, is_sigmoid=True, is_normalised=True), "fp8 by block")
+    launch_experts(100, Routing(8, 2))
     launch_adapters(4096, (4096, 1024, 1024), torch.bfloat16)
     launch_adapters(4096, (14336, 14336), torch.bfloat16)
     launch_adapters(301, (70,), torch.float32)

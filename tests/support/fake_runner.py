@@ -6,11 +6,11 @@ output, as it would with a real model. Like a GPU, it runs a step only some time
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from splitserve.cache.groups import CacheGroup, FullAttention
+from splitserve.cache.groups import CacheGroup, FullAttention, SlidingWindow
 from splitserve.protocol.messages import ModelInfo, PromptRecords, Sampling
 from splitserve.scheduler.step import Capacity, StepResult
 from splitserve.transfer.memory import Landing
@@ -20,8 +20,11 @@ POISON = [13] * 13
 SLOT_TYPE = np.dtype(np.int64)
 
 
-def fake_capacity(num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096):
+def fake_capacity(num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096, window=0):
+    """With a `window`, the last group slides."""
     groups = tuple(CacheGroup(FullAttention(1, 1), 1, count, page_size * SLOT_TYPE.itemsize) for count in num_pages)
+    if window:
+        groups = (*groups[:-1], replace(groups[-1], kind=SlidingWindow(1, 1, window), slides=True))
     return Capacity(num_rows, max_step_tokens, context_length, page_size, groups)
 
 
@@ -152,7 +155,7 @@ class FakeRunner:
     def run_next(self):
         step = self.queued.popleft()
         plan = step.plan
-        for row, token_ids, num_computed_tokens, sampling, extras, _ in plan.setups:
+        for row, token_ids, num_computed_tokens, sampling, extras, *_ in plan.setups:
             assert num_computed_tokens < len(token_ids)
             self._rows[row] = Row(list(token_ids), num_computed_tokens, sampling, extras, [[] for _ in self.pools])
         for group, row, first_index, page_ids in plan.grants:
@@ -178,14 +181,16 @@ class FakeRunner:
     def open_host_pages(self, num_pages):
         return FakeHostPages(self.pools, num_pages)
 
-    def read_slots(self, page_tables, num_tokens):
-        """What every group holds for the first tokens; they must agree."""
+    def read_slots(self, page_tables, num_tokens, position=None):
+        """What every group holds for the first tokens. They must agree, a sliding one on what `position` sees."""
         slots, *others = (
             pool[list(table)].reshape(-1)[:num_tokens].tolist()
             for pool, table in zip(self.pools, page_tables, strict=True)
         )
         assert len(slots) == num_tokens
-        assert all(other == slots for other in others)
+        for group, other in zip(self.capacity.groups[1:], others, strict=True):
+            first = max((position or num_tokens) + 1 - group.kind.window, 0) if group.slides else 0
+            assert other[first:] == slots[first:]
         return slots
 
     def write_slot(self, page_tables, position, value):

@@ -9,7 +9,7 @@ from splitserve.protocol.messages import Sampling
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import PageGrant, RowSetup
 from splitserve_kernels import rows_twin
-from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, Norm, Rotary
+from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, LatentRotary, Norm, Rotary
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -108,10 +108,12 @@ class Step:
         columns = {name: value.clone() for name, value in vars(self.rows).items() if isinstance(value, torch.Tensor)}
         return dataclasses.replace(self.rows, **columns)
 
-    def group(self, cache, dtype=None):
+    def group(self, cache, dtype=None, window=0):
         head_bytes = cache.shape[-1] * (dtype or cache.dtype).itemsize
         sizes = (self.page_size, cache.shape[2], head_bytes)
-        return GroupBatch(self.batch, self.rows.page_tables[0], self.batch.slots[0], *sizes, cache.itemsize == 1)
+        return GroupBatch(
+            self.batch, self.rows.page_tables[0], self.batch.slots[0], *sizes, cache.itemsize == 1, window
+        )
 
     def cache(self, num_kv_heads, head_dim, dtype, lengths):
         """Random KV for the first `lengths` tokens of the entries, and NaN everywhere else."""
@@ -122,3 +124,19 @@ class Step:
             pages = self.rows.page_tables[0, row, positions // self.page_size]
             cache[pages, :, :, positions % self.page_size] = randn(length, 2, num_kv_heads, head_dim, dtype=dtype)
         return cache
+
+
+def latent_case(spans, num_heads, rank, rotary_dim, dtype, is_interleaved=True, fp8=None):
+    """The step, its group, and the operands of latent attention, some of them strided as a model's are."""
+    step, width = Step(spans, padding=1), rank + rotary_dim
+    num_tokens = step.entries.num_tokens
+    pages = step.cache(1, width, dtype, [cached for cached, _ in spans]).to(fp8 or dtype)
+    cos_sin = random_rotary(rotary_dim, max(step.lengths), dtype, False).cos_sin
+    operands = (
+        randn(num_heads, num_tokens, rank, dtype=dtype),
+        randn(num_tokens, num_heads, 16 + rotary_dim, dtype=dtype)[:, :, 16:],
+        randn(num_tokens, 32 + width, dtype=dtype)[:, 32:],
+        LatentRotary(cos_sin, random_norm(rank, dtype), is_interleaved, width**-0.5),
+        pages[:, 0, 0].contiguous(),
+    )
+    return step, step.group(pages, dtype), operands

@@ -146,7 +146,7 @@ class FakeTransfers:
             for position in range(start, end):
                 self._runner.write_slot(lease.page_tables, position, slots[position])
         else:
-            assert self._runner.read_slots(lease.page_tables, end) == slots[:end]
+            assert self._runner.read_slots(lease.page_tables, end, len(slots) - 1) == slots[:end]
         transfer.num_moved_tokens = end
         return end > start
 

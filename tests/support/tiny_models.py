@@ -22,8 +22,11 @@ FAMILIES = {
 
 
 def write_tiny_model(folder, family="llama", seed=0, **overrides):
-    """Weights are large enough that attention, position, norms and biases all change the output."""
-    config_class, family_settings = FAMILIES[family]
+    """Weights are large enough that attention, position, norms and biases all change the output.
+
+    `family` may also be a config class.
+    """
+    config_class, family_settings = FAMILIES.get(family, (family, {}))
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -36,11 +39,15 @@ def write_tiny_model(folder, family="llama", seed=0, **overrides):
         "eos_token_id": EOS_ID,
     }
     model = transformers.AutoModelForCausalLM.from_config(config_class(**settings | family_settings | overrides))
+    return write_seeded(model, folder, seed)
+
+
+def write_seeded(model, folder, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if "norm" in name:
+            if "norm" in name or "ln_" in name:
                 parameter.copy_(1 + 0.2 * noise)
             else:
                 parameter.copy_(1.5 * noise * parameter.shape[-1] ** -0.5)

@@ -24,6 +24,11 @@ class SlidingWindow(FullAttention):
 
 
 @dataclass(frozen=True)
+class CrossAttention(FullAttention):
+    """Keys and values of what an encoder has made of the prompt, so each depends on the whole of it."""
+
+
+@dataclass(frozen=True)
 class Latent:
     """One vector for each token, which all heads read as both key and value."""
 

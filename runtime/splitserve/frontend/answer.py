@@ -56,7 +56,7 @@ class Answer:
             self._stops = StopMatcher(fields.stop_strings, fields.stop_regexes, keep_stop=fields.no_stop_trim)
         self._detokenizer = model.tokenizer and Detokenizer(
             model.tokenizer.backend,
-            self.prompt_ids,
+            [] if model.info.is_encoder_decoder else self.prompt_ids,
             skip_special_tokens=fields.skip_special_tokens,
             kept_ids=query.kept_token_ids,
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from splitserve.errors import StartupError
 from splitserve.layers.weights import projections
 from splitserve_kernels.operands import RANK_BLOCK, AdapterWeights
 
@@ -44,6 +45,8 @@ class AdapterLayout:
             if targeted := {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] in targets}:
                 self.shapes |= targeted
                 self.layers[layer] = shapes
+        if not self.layers:
+            raise StartupError(f"this model has no layer that can take an adapter for {', '.join(sorted(targets))}")
         self._sizes = [RANK_BLOCK * sum(map(sum, shapes.values())) for shapes in self.layers.values()]
         self.block_size = sum(self._sizes)
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
+from splitserve.errors import StartupError
 from splitserve.layers.quantized import held_bytes
 from splitserve.layers.rotary import uses_long_factors
-from splitserve.layers.weights import allocate, derive_weights, num_projection_weights
+from splitserve.layers.weights import allocate, derive_weights, num_projection_weights, projections
 from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, small_file_digest, weight_file_digests
 from splitserve.loading.gguf.source import open_model
@@ -64,6 +65,7 @@ class Checkpoint:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
             derive_weights(model)
+            model.check_loaded()
             weight_digests = hashing.result() or ["dummy"]
         logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
         return model, self.identity()(weight_digests)
@@ -81,6 +83,8 @@ class Checkpoint:
     def _fill(self, model: Decoder, device: torch.device) -> None:
         files, quantization, dtype = self.weight_files, self.config.quantization, self.config.dtype
         dealt_with: Collection[str] = ()
+        if quantization is not None and not projections(model):
+            raise StartupError("a model that runs through transformers has no layer that can be quantized")
         if isinstance(quantization, Recipe):
             dealt_with = quantize_while_loading(model, files, quantization, dtype, device)
         elif quantization is not None and quantization.method == "gguf":

@@ -18,6 +18,7 @@ from splitserve.options import ModelOptions
 logger = logging.getLogger(__name__)
 
 LONGER_CONTEXT_VARIABLE = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+T5_POSITIONS = 512
 DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -85,7 +86,8 @@ def _dtype(config: PreTrainedConfig, options: ModelOptions) -> torch.dtype:
 
 def _context_length(config: PreTrainedConfig, options: ModelOptions) -> int:
     rope = rope_of(config)
-    limit: int = config.get_text_config(decoder=True).max_position_embeddings
+    # T5 names no limit, and was trained on that many tokens for each of prompt and answer.
+    limit: int = getattr(config.get_text_config(decoder=True), "max_position_embeddings", 2 * T5_POSITIONS)
     if rope.get("rope_type") == "yarn":  # Qwen's cards have users add YaRN and leave the length as it is
         limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
     if options.context_length is not None and options.context_length > limit:

@@ -126,6 +126,9 @@ class Decoder(nn.Module):
         """What a checkpoint's tensor is called here, or None if the model has no use for it."""
         return stored_name.removeprefix("model.")
 
+    def check_loaded(self) -> None:
+        """Raises `StartupError` for a flaw that shows only with the weights in place."""
+
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         """From embeddings, [token, channel], which it overwrites, to hidden states before the final norm.
 

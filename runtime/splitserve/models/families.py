@@ -7,9 +7,10 @@ from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.weights import allocate
-from splitserve.models import deepseek, gemma, gpt2, llama, mixtures
+from splitserve.models import deepseek, gemma, gpt2, llama, mixtures, t5
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
+from splitserve.models.foreign import ForeignDecoder, is_foreign_decoder
 
 FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
@@ -25,15 +26,16 @@ FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "Qwen2ForCausalLM": llama.qwen2,
     "Qwen3ForCausalLM": llama.qwen3,
     "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
+    "T5ForConditionalGeneration": t5.T5,
 }
 
 
 def supported_architecture(architectures: list[str] | None) -> str:
     for architecture in architectures or ():
-        if architecture in FAMILIES:
+        if architecture in FAMILIES or is_foreign_decoder(architecture):
             return architecture
     named = ", ".join(architectures) if architectures else "a config.json without `architectures`"
-    raise StartupError(f"{named} is not supported; these are: {', '.join(FAMILIES)}")
+    raise StartupError(f"{named} is not supported; these are: {', '.join(FAMILIES)}, and most decoders in transformers")
 
 
 def decoder_shape(config: PreTrainedConfig) -> DecoderShape:
@@ -50,6 +52,6 @@ def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtyp
 
 def outline_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
     """The model without memory for its weights, so that layers can be replaced before they take any."""
-    family = FAMILIES[supported_architecture(config.architectures)]
+    family = FAMILIES.get(supported_architecture(config.architectures), ForeignDecoder)
     with torch.device("meta"):
         return family(Blueprint(config, context_length, dtype, device))

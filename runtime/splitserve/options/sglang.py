@@ -88,7 +88,7 @@ IGNORED = {
         enforce-disable-flashinfer-allreduce-fusion flashinfer-allreduce-fusion-backend= enable-aiter-allreduce-fusion
         enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=
     """,
-    "it tunes mixtures of experts, which are not supported": """
+    "experts have one kernel here, and all are on one GPU": """
         moe-a2a-backend= moe-runner-backend= moe-dense-tp-size= flashinfer-mxfp4-moe-precision= deepep-mode=
         deepep-config= deepep-dispatcher-output-dtype= fuseep-mode= ep-num-redundant-experts= ep-dispatch-algorithm=
         init-expert-location= enable-eplb eplb-algorithm= eplb-rebalance-num-iterations= enable-waterfill
@@ -99,8 +99,9 @@ IGNORED = {
         disable-shared-experts-fusion enforce-shared-experts-fusion enable-fused-moe-sum-all-reduce kt-method=
         kt-cpuinfer= kt-threadpool-count= kt-num-gpu-experts= kt-max-deferred-experts-per-token=
     """,
+    "it is an older form of --swa-full-tokens-ratio": "hybrid-kvcache-ratio=",
+    "latent attention has one kernel here": "flashinfer-mla-disable-ragged",
     "it tunes a kind of attention that no supported model has": """
-        hybrid-kvcache-ratio= flashinfer-mla-disable-ragged
         dsa-prefill-backend= dsa-decode-backend= dsa-paged-mqa-logits-backend= dsa-topk-backend= dsa-prefill-cp-mode=
         nsa-prefill-backend= nsa-decode-backend= nsa-prefill-cp-mode= enable-dsa-cache-layer-split
         enable-dsa-prefill-context-parallel enable-nsa-prefill-context-parallel enable-deepseek-v4-fp4-indexer
@@ -216,7 +217,7 @@ ABBREVIATIONS = {
     "speculative-draft": "speculative-draft-model-path",
 }
 
-# Kernels for ordinary attention. Each stands for our fastest one on the device.
+# Each stands for our fastest kernel for the model and the device.
 ATTENTION_BACKENDS = (
     *("fa4", "flex_attention", "trtllm_mha", "trtllm_mla", "flashmla", "cutlass_mla"),
     *("aiter", "wave", "intel_amx", "intel_xpu", "ascend"),

@@ -195,6 +195,7 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     kv_fingerprint: str  # that and the page layout: where pages may move
     hidden_size: int = 0
     weight_version: str = "default"  # a label of the user's choosing
+    is_encoder_decoder: bool = False  # its answer does not continue its prompt
 
 
 class NamedAdapter(Value, frozen=True):

@@ -67,5 +67,5 @@ class Forward:
         sizes = (self.pool.page_size, kind.num_kv_heads, head_bytes)
         is_fp8 = self.pool.dtype.itemsize == 1
         return self.pool.planners[group](
-            self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8, kind.window)
+            self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8, kind.window, self.rows.num_prompt_tokens)
         )

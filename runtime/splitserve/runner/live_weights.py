@@ -37,7 +37,8 @@ class LiveWeights:
         self._quantization = checkpoint.config.quantization
         self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
         self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
-        self._aliases = {"lm_head.weight": "embed_tokens.weight"} if model.shape.tied_head else {}
+        embedding = next(name for name, each in model.named_parameters() if each is model.embed_tokens.weight)
+        self._aliases = {"lm_head.weight": embedding} if model.shape.tied_head else {}
         self._model = model
         self._checkpoint = checkpoint
         self._identity = checkpoint.identity()  # now, since a trainer may write over these files

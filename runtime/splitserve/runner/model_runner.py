@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.extra_step import run_extra_step
 from splitserve.runner.forward import Forward
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.layout import StepLayout
+from splitserve.runner.prompt_encoding import encode_prompts
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.staging import PendingTokens
 from splitserve.scheduler.step import Capacity, PendingStep, StepPlan
@@ -22,6 +24,8 @@ class ModelRunner:
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
+        if isinstance(model := self.forward.model, EncoderDecoder):
+            encode_prompts(model, self.forward, plan.setups)
         layout = StepLayout.of(plan)
         graph = self.graphs.find(layout.size)
         if extra_entries := self.extra_rows.entries_in(plan, layout):

@@ -26,6 +26,7 @@ class DeviceRows:
             "tokens": (num_rows, _aligned(context_length + 1)),
             "page_tables": (num_groups, num_rows, _aligned(math.ceil(context_length / page_size))),
             "noise_key": (num_rows, 2),
+            "num_prompt_tokens": (num_rows,),
             **dict.fromkeys(("num_known", "num_computed", "top_k", "temperature", "top_p", "min_p"), (num_rows,)),
         }
         sizes = [_aligned(math.prod(shape)) for shape in shapes.values()]
@@ -59,6 +60,7 @@ class DeviceRows:
             "tokens": setup.token_ids,
             "num_known": [len(setup.token_ids)],
             "num_computed": [setup.num_computed_tokens],
+            "num_prompt_tokens": [setup.num_prompt_tokens],
             "noise_key": struct.unpack("<ii", key),
             "top_k": [min(sampling.top_k, 2**31 - 1)],
             "temperature": _float_word(temperature),

@@ -17,6 +17,7 @@ from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.decoder import Decoder
+from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.options.adapters import AdapterOptions
 from splitserve.protocol.calls import MemoryUsage
@@ -98,6 +99,7 @@ def start_runner(
         model_fingerprint=model_fingerprint,
         kv_fingerprint=fingerprint([model_fingerprint, *layout]),
         weight_version=model.weight_version,
+        is_encoder_decoder=isinstance(decoder, EncoderDecoder),
     )
     weights = LiveWeights(decoder, checkpoint, model, layout)
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)

@@ -34,7 +34,7 @@ def _plan(capacity: Capacity, num_tokens: int, num_decodes: int, *, with_extras:
         lengths.append(1 if len(lengths) < num_decodes else min(num_left, capacity.context_length))
         num_left -= lengths[-1]
     setups = [
-        RowSetup(row, [0] * length, 0, Sampling(), _extras(length) if with_extras else None)
+        RowSetup(row, [0] * length, 0, Sampling(), _extras(length) if with_extras else None, num_prompt_tokens=length)
         for row, length in enumerate(lengths)
     ]
     grants = [

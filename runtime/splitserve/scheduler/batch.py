@@ -53,7 +53,15 @@ class Batch:
         if is_first := not request.num_granted_pages:
             token_ids, num_computed_tokens = request.token_ids[:], request.num_scheduled_tokens
             self._setups.append(
-                RowSetup(row, token_ids, num_computed_tokens, request.sampling, seat.extras, seat.adapter)
+                RowSetup(
+                    row,
+                    token_ids,
+                    num_computed_tokens,
+                    request.sampling,
+                    seat.extras,
+                    seat.adapter,
+                    request.num_prompt_tokens,
+                )
             )
         for group, first_index in enumerate(request.num_granted_pages or [0] * len(page_tables)):
             if first_index < len(page_tables[group]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from splitserve.cache.groups import CrossAttention
 from splitserve.cache.kv import KvCache
 from splitserve.cache.sliding import cache_for
 from splitserve.options import SchedulerOptions
@@ -43,7 +44,10 @@ class Scheduler:
         self.cache = cache_for(*sizes, reuse_prefixes=not options.disable_radix_cache)
         self.tiers = make_tiers(self.cache)
         pool_tokens = self.cache.num_pages * capacity.page_size
-        self.limits = RequestLimits(model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens)
+        has_encoder = any(isinstance(group.kind, CrossAttention) for group in capacity.groups)
+        self.limits = RequestLimits(
+            model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens, has_encoder
+        )
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
         self.adapters = AdapterSlots(capacity.num_adapter_slots)

@@ -54,6 +54,7 @@ class RowSetup(NamedTuple):
     sampling: Sampling
     extras: RowExtras | None = None
     adapter: SlottedAdapter | None = None  # the runner fills the slot, unless it has that adapter there
+    num_prompt_tokens: int = 0
 
 
 class PageGrant(NamedTuple):

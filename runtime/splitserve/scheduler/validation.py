@@ -1,5 +1,6 @@
 """An engine's own check of each request: a bad one that reached the device would take its whole batch down."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class RequestLimits:
     hidden_size: int
     context_length: int
     max_total_tokens: int
+    has_encoder: bool = False
 
 
 def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> Request:
@@ -48,6 +50,9 @@ def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> R
         _check_ids("prompt_ids", inputs.prompt_ids, limits.vocab_size)
         _check_ids("output_ids", inputs.output_ids, limits.vocab_size)
     assert request is not None
+    if limits.has_encoder:
+        _check_for_encoder(inputs)
+        request.namespace += hashlib.sha256(request.token_ids[: request.num_prompt_tokens]).digest()
     return request
 
 
@@ -78,6 +83,13 @@ def _check_lengths(inputs: GenerationRequest, limits: RequestLimits) -> None:
                 f"max_new_tokens: {max_new_tokens} after a prompt of {num_prompt_tokens} tokens exceeds the {name} "
                 f"of {limit}; ask for at most {limit - num_prompt_tokens}"
             )
+
+
+def _check_for_encoder(inputs: GenerationRequest) -> None:
+    if inputs.prompt_embeds:
+        raise InvalidRequestError("input_embeds: this model's prompt goes to an encoder, which takes only tokens")
+    if inputs.inspection and inputs.inspection.prompt_position is not None:
+        raise InvalidRequestError("prompt_position: this model's prompt goes to an encoder, and so has no logprobs")
 
 
 def _check_sampling(sampling: Sampling) -> None:

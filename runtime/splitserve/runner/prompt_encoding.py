@@ -1,0 +1,38 @@
+"""Runs an encoder over the prompts of new rows, and leaves its results in their cross-attention pages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from splitserve.layers.context import StepContext
+from splitserve.models.encoder_decoder import EncoderDecoder
+from splitserve.runner.forward import Forward
+from splitserve.runner.staging import upload
+from splitserve.scheduler.step import RowSetup
+from splitserve_kernels.operands import Entries
+
+
+@torch.inference_mode()
+def encode_prompts(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup]) -> None:
+    """It reads each prompt whole, but writes only to pages that are not cached."""
+    setups = [setup for setup in setups if setup.num_computed_tokens < setup.num_prompt_tokens]
+    if not setups:
+        return
+    lengths, device, page_size = (
+        [setup.num_prompt_tokens for setup in setups],
+        forward.pool.device,
+        forward.pool.page_size,
+    )
+    rows, num_cached = np.repeat([(setup.row, setup.num_computed_tokens) for setup in setups], lengths, axis=0).T
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    token_ids = forward.rows.tokens[upload(rows, device), upload(positions, device)]
+    (new,) = np.nonzero(positions >= num_cached)
+    new_tokens, new_rows, new_positions = upload(np.stack([new, rows[new], positions[new]]), device)
+
+    nothing = token_ids.new_zeros(4)  # the encoder's layers need a step's context only for its kernels
+    batch = forward.kernels.prepare_batch(Entries(nothing[:1], nothing[:2], 1, 1, 0), forward.rows)
+    for layer, keys_and_values in model.encode(token_ids, lengths, StepContext(forward.kernels, batch, (), {})):
+        group, pages = forward.pool.caches[layer]
+        page_ids = forward.rows.page_tables[group, new_rows, new_positions // page_size].long()
+        layer.store(keys_and_values[new_tokens], pages, page_ids * page_size + new_positions % page_size)
