@@ -20,6 +20,20 @@ def test_a_public_bucket_needs_no_keys_and_a_path_may_be_empty_or_odd(bucket, tm
     assert bucket.fetch(name=bucket.server.upload(tmp_path / "model", f"s3://{PUBLIC_BUCKET}")) == digests
 
 
+def test_the_folders_of_sentence_transformers_are_read_and_no_others(bucket, tmp_path):
+    write_version(tmp_path / "model", 1)
+    for name in ("1_Pooling", "checkpoint-9"):
+        (tmp_path / "model" / name).mkdir()
+        (tmp_path / "model" / name / "config.json").write_text(f'"{name}"')
+    bucket.publish(tmp_path / "model")
+    reading = (
+        "print(source.fetch(['1_Pooling/config.json'])[0].read_text()); source.fetch(['checkpoint-9/config.json'])"
+    )
+    filler = bucket.start(between=reading)
+    wait_for_line(filler, '"1_Pooling"')
+    assert "has no checkpoint-9/config.json" in refusal_from(filler)
+
+
 def test_only_a_changed_object_is_downloaded_again(bucket, tmp_path):
     first, second = bucket.publish_version(1), write_version(tmp_path / "other", 2)
     bucket.fetch()

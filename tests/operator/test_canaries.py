@@ -9,6 +9,7 @@ from simulated_cluster import (
     BROKEN_IMAGE,
     CUT_OFF_IMAGE,
     FAULTY_IMAGE,
+    POOLING_IMAGE,
     SLOW_IMAGE,
     SimulatedCluster,
     image_of,
@@ -156,6 +157,12 @@ def test_a_revision_that_moves_no_kv_gets_no_traffic_and_lost_pods_return_on_the
     assert images(cluster.run(100).serving_pods()) == ["first"] * 5
     assert seen == {"first"}
     assert cluster.condition("Stalled")["reason"] == "KvTransferFailed"
+
+
+def test_a_model_that_hands_nothing_off_rolls_out_on_its_own_answers():
+    cluster = SimulatedCluster(resource(steps=[])).run_until_ready()
+    cluster.edit(resource(POOLING_IMAGE, steps=[]))
+    assert images(cluster.run_until_ready().pods()) == [POOLING_IMAGE] * 5
 
 
 def test_a_role_that_no_longer_fits_the_other_stalls_until_that_is_edited_too():

@@ -61,6 +61,7 @@ class ScriptedWorker:
         name=None,
         dp_rank=0,
         options=None,
+        pooling=None,
     ):
         self.is_frozen = False
         self.is_draining = False
@@ -69,6 +70,7 @@ class ScriptedWorker:
         self._has_begun_drain = False
         self._frontend = None  # the last one that it heard from
         self._dp_rank = dp_rank
+        self._pooling = pooling
         self._role, self._model, self._kv, self._pool_tokens = role, model, kv, pool_tokens
         paths = Path(model_path).iterdir() if model_path else ()
         self._bundle = messages.FrontendBundle(
@@ -171,6 +173,7 @@ class ScriptedWorker:
             eos_token_ids=[2],
             model_fingerprint=self._model,
             kv_fingerprint=self._model + self._kv,
+            pooling=self._pooling,
         )
         return messages.EngineInfo(
             protocol_version=messages.PROTOCOL_VERSION,

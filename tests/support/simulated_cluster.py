@@ -15,6 +15,7 @@ from splitserve_operator.settings import Settings
 TICK_S = 5
 DRAIN_S = 10
 BROKEN_IMAGE = "broken"
+POOLING_IMAGE = "pooling"  # its model embeds
 CUT_OFF_IMAGE = "cut-off"  # it serves, but no KV moves through it
 FAULTY_IMAGE = "faulty"  # a tenth of its streams have to be resumed
 SLOW_IMAGE = "slow"
@@ -96,8 +97,9 @@ class SimulatedCluster(MemoryCluster):
             peers = [
                 each for each in ready if role_of(each) != role_of(pod) and kv_layout_of(each) == kv_layout_of(pod)
             ]
-            outcome = "alone" if not peers else "failed" if image_of(pod) == CUT_OFF_IMAGE else "moved"
-            probes[revision_of(pod)] = Probe(outcome=outcome, transport="tcp", detail="simulated")
+            pools = image_of(pod) == POOLING_IMAGE
+            outcome = "alone" if pools or not peers else "failed" if image_of(pod) == CUT_OFF_IMAGE else "moved"
+            probes[revision_of(pod)] = Probe(outcome=outcome, transport="tcp", detail="simulated", needs_peer=not pools)
         images = {image_of(pod) for pod in ready if revision_of(pod) in trial.canary}
 
         def score(num_resumed, token_s):

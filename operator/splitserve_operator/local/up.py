@@ -5,6 +5,7 @@ import secrets
 import shlex
 import signal
 import tempfile
+import textwrap
 import threading
 import time
 from datetime import UTC, datetime
@@ -95,10 +96,21 @@ def _stop(supervisor: Supervisor, signals: list[int]) -> None:
 def _announce(url: str, model: str, question: str | None) -> None:
     endpoint = f"{url}/v1/chat/completions"
     request = {"model": model, "messages": [{"role": "user", "content": question or "Hello!"}], "max_tokens": 64}
+    if path := _pooling_path(url):
+        endpoint, request = url + path, {"model": model, "input": question or "Hello!"}
     lines = [f"\n> {question}\n{_ask(endpoint, request | {'temperature': 0})}"] if question else []
     curl = ["curl", endpoint, "-H", "Content-Type: application/json", "-d", json.dumps(request)]
     lines.append(f"\nServing {model} at {url} until Ctrl-C. Try:\n  {shlex.join(curl)}\n")
     print("\n".join(lines), flush=True)
+
+
+def _pooling_path(url: str) -> str | None:
+    """The route to try, if the model does not generate."""
+    try:
+        info = httpx.get(f"{url}/model_info", timeout=_ANSWER_TIMEOUT_S, trust_env=False).json()
+    except (httpx.TransportError, ValueError):
+        return None
+    return None if info.get("is_generation", True) else "/v1/classify" if info.get("labels") else "/v1/embeddings"
 
 
 def _ask(endpoint: str, request: dict[str, object]) -> str:
@@ -108,4 +120,6 @@ def _ask(endpoint: str, request: dict[str, object]) -> str:
         return f"(no answer: {error})"
     if not response.is_success:
         return f"(no answer: {response.status_code} {response.text})"
+    if "data" in response.json():
+        return textwrap.shorten(json.dumps(response.json()["data"][0]), 200, placeholder=" ...")
     return str(response.json()["choices"][0]["message"]["content"])

@@ -142,6 +142,8 @@ class Trial:
             cause = f"the KV of {what} moves by TCP, and network.rdma.required is set: {probe.detail}"
             return Problem("KvTransferFailed", cause, PROBE_PATIENCE_S)
         peer = next((each for each in self._rollouts if each is not rollout and each.slots), None)
+        if not probe.needs_peer:
+            return None
         if peer is None or is_blocked(peer, self._rollouts, self._now):
             return None  # there is no peer to be had before this one serves
         if not peer.num_ready(peer.target):

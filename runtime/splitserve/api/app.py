@@ -16,6 +16,7 @@ from splitserve.api.http_metrics import CountingMiddleware
 from splitserve.api.logs import logging_routes
 from splitserve.api.native import native_routes
 from splitserve.api.openai import openai_routes
+from splitserve.api.pooling import pooling_routes
 from splitserve.api.replies import describe_error, json_response
 from splitserve.api.sessions import session_routes
 from splitserve.api.tokens import token_routes
@@ -43,6 +44,7 @@ def build_app(
         openai_routes(frontend),
         native_routes(frontend),
         anthropic_routes(frontend),
+        pooling_routes(frontend),
         token_routes(frontend),
         status_routes(frontend, probes),
         *extra_routes,

@@ -42,6 +42,8 @@ def make_tiers(
 ) -> Tiers:
     if not options.enable_hierarchical_cache:
         return Tiers()
+    if not started.runner.capacity.skips_prefixes:
+        raise StartupError("--enable-hierarchical-cache: this model reads every token, and so can reuse no cached KV")
     if started.runner.capacity.groups[-1].slides and options.hicache_write_policy != "write_through":
         raise StartupError(
             f"--hicache-write-policy {options.hicache_write_policy} would come too late for sliding-window layers, "

@@ -100,7 +100,7 @@ class Answer:
 
     @property
     def num_record_bytes(self) -> int:
-        return len(self.generation.records) + len(self.first_sample.prompt_records)
+        return len(self.generation.records) + len(self.first_sample.prompt_records) + len(self.generation.vector)
 
     @property
     def num_prompt_tokens(self) -> int:

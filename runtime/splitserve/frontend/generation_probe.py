@@ -3,14 +3,13 @@
 import asyncio
 import secrets
 
-from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.routing.kv_probe import probe_request
 from splitserve.routing.link import EngineLink, LinkError
 from splitserve.routing.pool import EnginePool
 
 TIMEOUT_S = 20.0
 POLL_INTERVAL_S = 0.05
-
-_ONE_TOKEN = GenerationRequest(prompt_ids=[0], sampling=Sampling(), max_new_tokens=1)
 
 
 class GenerationProbe:
@@ -48,7 +47,8 @@ async def _computes(link: EngineLink) -> bool:
         while status.num_steps == first.num_steps and not status.is_paused:
             # A busy engine first gets a moment to show a step of its own, since its queue may be nearly full.
             if not is_submitted and (status is not first or not status.num_running):
-                link.submit(Submit(rid=rid, attempt=0, request=_ONE_TOKEN), lambda output: None)
+                request = probe_request(link.info.model, [0], 1)
+                link.submit(Submit(rid=rid, attempt=0, request=request), lambda output: None)
                 is_submitted = True
             await asyncio.sleep(POLL_INTERVAL_S)
             status = await link.fetch_status()

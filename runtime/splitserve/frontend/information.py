@@ -62,7 +62,7 @@ class Information:
             **dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size"), 1),
             "status": "ready",
             "max_total_num_tokens": info.max_total_num_tokens,
-            "max_req_input_len": leader.link.max_tokens - 1,
+            "max_req_input_len": leader.link.max_tokens - (info.model.pooling is None),
             "version": __version__,
             "internal_states": [_internal_state(engine) for engine in engines],
         }
@@ -107,7 +107,8 @@ class Information:
             "model_path": model.model_path,
             "tokenizer_path": options["tokenizer_path"] or options["model_path"],
             "served_model_name": self._frontend.served_model_name or self._frontend.catalog.model_of(engine.link).name,
-            "is_generation": True,
+            "is_generation": model.pooling is None,
+            "labels": model.pooling.labels if model.pooling else [],
             "preferred_sampling_params": json.loads(preferences) if preferences else None,
             "weight_version": model.weight_version,
             "model_type": model.model_type,

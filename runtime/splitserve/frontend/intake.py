@@ -11,6 +11,7 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.pooling_requests import pooling_request
 from splitserve.frontend.preferences import apply_preferences
 from splitserve.frontend.query import Query
 from splitserve.frontend.requests import MAX_LOGPROBS, Limits, build_requests, count_logprobs, too_many_logprobs
@@ -105,6 +106,8 @@ class Totals:
 
 
 def _job_of(query: Query, model: ServedModel, limits: Limits) -> Job:
+    if query.pooling or model.info.pooling:
+        return Job(query, [pooling_request(query, model, limits)])
     if preferences := model.chat_preferences if isinstance(query.prompt, Chat) else model.preferences:
         query = apply_preferences(query, preferences)
     if query.needs_text:
@@ -152,7 +155,7 @@ def _cost_in_chars(query: Query) -> int:
 def _prompt_cost_in_chars(query: Query) -> int:
     match query.prompt:
         case str(text):
-            return CHARS_PER_ITEM + len(text)
+            return CHARS_PER_ITEM + len(text) + len((query.pooling and query.pooling.first_text) or "")
         case Chat() as chat:
             return chat.cost_in_chars
         case Sized() as token_ids:

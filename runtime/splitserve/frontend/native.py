@@ -77,7 +77,7 @@ def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> G
     num_answers = sum(params.fields.n for params in all_params)
     check_batch_size("sampling_params.n", num_answers, max_answers)
     all_extras = _extras(fields, len(prompts))
-    rids, servings = _rids(fields.rid, len(prompts), is_batch), read_serving(values, len(prompts), num_answers)
+    rids, servings = spread_rids(fields.rid, len(prompts), is_batch), read_serving(values, len(prompts), num_answers)
     queries = [
         _query(fields, f"{prompt_field}[{index}]" if is_batch else prompt_field, *parts)
         for index, parts in enumerate(zip(prompts, rids, all_params, servings, all_extras, strict=True))
@@ -110,7 +110,7 @@ def _params(fields: GenerateFields, num_prompts: int) -> list[GivenParams]:
     return [read(values, f"sampling_params[{index}].") for index, values in enumerate(each)]
 
 
-def _rids(rid: str | list[str] | None, num_prompts: int, is_batch: bool) -> list[str]:
+def spread_rids(rid: str | list[str] | None, num_prompts: int, is_batch: bool) -> list[str]:
     if rid is None:
         return [new_rid() for _ in range(num_prompts)]
     if isinstance(rid, str) and is_batch:

@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_RID_CHARS = 256
 
 Rid = Annotated[str, Meta(min_length=1, max_length=MAX_RID_CHARS)]
+Purpose = Literal["embed", "classify", "rerank", "encode"]  # the last takes whatever vector the model gives
 
 UNSUPPORTED_EVERYWHERE: Unsupported = {
     "image_data": (),
@@ -46,6 +47,15 @@ class FieldNames:
     num_top: str = "top_logprobs_num"
     chosen_ids: str = "token_ids_logprob"
     prompt_position: str = "logprob_start_len"
+
+
+@dataclass(frozen=True)
+class PoolingTask:
+    """Asks for one vector in place of an answer."""
+
+    purpose: Purpose
+    first_text: str | None = None  # of a pair, whose second is the prompt
+    dimensions: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,7 @@ class Query:
     router_merges_prompt_records: bool = False  # so they need not be in the reply of a handoff's receiver
     joins_previous: bool = False  # it has much in common with the query before it, so it goes to the same engines
     history_ids: list[int] | None = None  # what a session puts before the prompt
+    pooling: PoolingTask | None = None
     # Settles what depends on the model or on the prompt's ids. It may run off the event loop.
     refine: "Callable[[Query, ServedModel, list[int]], Query] | None" = None
 

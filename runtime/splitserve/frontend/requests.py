@@ -36,10 +36,10 @@ def build_requests(
         raise BadRequestError(query.names.prompt, "the prompt is empty")
     if fields.top_k == 0:
         raise BadRequestError(query.field("top_k"), "0 would leave no token; use -1 for no limit")
-    _check_ids(query.names.prompt, prompt_ids, model)
+    check_ids(query.names.prompt, prompt_ids, model)
     if fields.stop_token_ids or fields.logit_bias:
-        _check_ids(query.field("stop_token_ids"), fields.stop_token_ids, model)
-        _check_ids(query.field("logit_bias"), fields.logit_bias, model)
+        check_ids(query.field("stop_token_ids"), fields.stop_token_ids, model)
+        check_ids(query.field("logit_bias"), fields.logit_bias, model)
     inspection = query.inspection and _checked_inspection(query, query.inspection, len(prompt_ids), model)
     max_new_tokens = _fit_answer(query, len(prompt_ids), model, limits)
     if inspection:
@@ -105,7 +105,7 @@ def _sampling(fields: SamplingFields, seed: int, vocab_size: int) -> Sampling:
     )
 
 
-def _check_ids(field: str, token_ids: Iterable[int], model: ModelInfo) -> None:
+def check_ids(field: str, token_ids: Iterable[int], model: ModelInfo) -> None:
     if (highest := max(token_ids, default=0)) >= model.vocab_size:
         shown = highest if highest < 2**64 else "beyond 2**64"
         raise BadRequestError(field, f"token id {shown} is outside the vocabulary of {model.vocab_size}")
@@ -117,7 +117,7 @@ def _checked_inspection(query: Query, inspection: Inspection, num_prompt_tokens:
         raise BadRequestError(names.num_top, f"may be at most {max_top}")
     if len(inspection.chosen_ids) > MAX_CHOSEN_IDS:
         raise BadRequestError(names.chosen_ids, f"has {len(inspection.chosen_ids)} ids, and may have {MAX_CHOSEN_IDS}")
-    _check_ids(names.chosen_ids, inspection.chosen_ids, model)
+    check_ids(names.chosen_ids, inspection.chosen_ids, model)
     if position is None or position < num_prompt_tokens:
         return inspection
     if position > num_prompt_tokens + 1:

@@ -1,6 +1,7 @@
 """Text to tokens, with the files that an engine sent. transformers takes seconds to import, so that comes late."""
 
 import inspect
+import itertools
 import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -69,12 +70,33 @@ class Tokenizer:
             return
 
     def encode(self, text: str, field: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
+        _check_text(text, field)
         self._refuse_far_too_long(text, field, max_tokens)
         return self._encode(text, add_special_tokens=add_special_tokens) if text else []
+
+    def encode_framed(
+        self, texts: Sequence[str], field: str, max_tokens: int, *, truncates: bool
+    ) -> tuple[list[int], int]:
+        """A text or a pair, with its special tokens, and how many of the ids are of the second segment.
+
+        Truncation spares the special tokens, and takes from the end of the longer text first.
+        """
+        for text in texts:
+            _check_text(text, field)
+            if not truncates:
+                self._refuse_far_too_long(text, field, max_tokens)
+        texts = [self._beginning(text, 2 * max_tokens) for text in texts] if truncates else texts
+        encoding = self.backend.encode_batch([tuple(texts) if len(texts) == 2 else texts[0]])[0]
+        ids, types, owners = encoding.ids, encoding.type_ids, encoding.sequence_ids
+        if not truncates or len(ids) <= max_tokens:
+            return ids, sum(map(bool, types))
+        room = max(max_tokens - owners.count(None), 0)
+        shorter, longer = sorted((0, 1), key=owners.count)
+        allowances = {None: len(ids), shorter: min(owners.count(shorter), room // 2)}
+        allowances[longer] = room - allowances[shorter]
+        seen = {owner: itertools.count() for owner in allowances}
+        is_kept = [next(seen[owner]) < allowances[owner] for owner in owners]
+        return list(itertools.compress(ids, is_kept)), sum(map(bool, itertools.compress(types, is_kept)))
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         text: str = self.backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
@@ -120,14 +142,22 @@ class Tokenizer:
         return ids
 
     def _refuse_far_too_long(self, text: str, field: str, max_tokens: int) -> None:
-        """Tokenizing takes about a hundred times the text's memory, so judge a huge text by its beginning."""
-        num_chars = 2 * max_tokens * _TYPICAL_MAX_CHARS_PER_TOKEN
-        while num_chars < len(text):
-            if len(self._encode(text[:num_chars], add_special_tokens=False)) > 2 * max_tokens:
-                raise BadRequestError(
-                    field, f"{len(text)} characters are far more than the limit of {max_tokens} tokens"
-                )
+        if len(self._beginning(text, 2 * max_tokens)) < len(text):
+            raise BadRequestError(field, f"{len(text)} characters are far more than the limit of {max_tokens} tokens")
+
+    def _beginning(self, text: str, num_tokens: int) -> str:
+        """A part with more tokens than that, or all. Tokenizing takes about a hundred times the text's memory."""
+        num_chars = num_tokens * _TYPICAL_MAX_CHARS_PER_TOKEN
+        while num_chars < len(text) and len(self._encode(text[:num_chars], add_special_tokens=False)) <= num_tokens:
             num_chars *= 2
+        return text[:num_chars]
+
+
+def _check_text(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
 
 
 def _one_line(error: Exception) -> str:

@@ -9,7 +9,8 @@ from splitserve.engine.process import EngineProcess
 from splitserve.frontend.call import raise_if_failed
 from splitserve.frontend.information import Information
 from splitserve.frontend.native import GenerateFields, GenerateRequest, read_request
-from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE
+from splitserve.frontend.pooling import EncodeRequest, read_encode_request
+from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, Purpose
 from splitserve.frontend.score import ScoreRequest, read_score_request
 from splitserve.frontend.serving import ServingFields
 from splitserve.launch.background import BackgroundLoop
@@ -22,6 +23,7 @@ SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
 
 HTTP_FIELDS = {*GenerateFields.__struct_fields__, *ServingFields.__struct_fields__, *UNSUPPORTED_EVERYWHERE}
 GENERATE_KEYWORDS = HTTP_FIELDS - {"text", "background"}
+ENCODE_KEYWORDS = {*ServingFields.__struct_fields__, "image_data", "input_ids", "dimensions", "rid"}
 
 
 class Engine(ControlMethods):
@@ -106,6 +108,21 @@ class Engine(ControlMethods):
         request = _read_score(query, items, label_token_ids, apply_softmax, item_first)
         return await self._background.run_async(self._scores(request))
 
+    def encode(self, prompt: str | list[str] | None = None, image_data: object = None, **fields: Any) -> Any:
+        """What `/encode` would answer: a dict with an embedding or a classifier's logits, or a list of them."""
+        return self._background.run(self._vectors(_read_encode("encode", prompt, fields | {"image_data": image_data})))
+
+    async def async_encode(
+        self, prompt: str | list[str] | None = None, image_data: object = None, **fields: Any
+    ) -> Any:
+        """`encode`, for an event loop."""
+        request = _read_encode("encode", prompt, fields | {"image_data": image_data})
+        return await self._background.run_async(self._vectors(request))
+
+    def rerank(self, prompt: list[list[str]], **fields: Any) -> Any:
+        """`encode` for [query, document] pairs, in their order. Each `embedding` holds one score."""
+        return self._background.run(self._vectors(_read_encode("rerank", prompt, fields)))
+
     def get_server_info(self) -> dict[str, Any]:
         """As `/server_info`: every option's value, and what the engine made of them."""
         return self._background.run(self._information.server_info())
@@ -132,6 +149,10 @@ class Engine(ControlMethods):
         async with self._frontend.call(request.queries, limits_totals=False) as call:
             return await call.reply(request.scores)
 
+    async def _vectors(self, request: EncodeRequest) -> Reply | list[Reply]:
+        async with self._frontend.call(request.queries, limits_totals=False) as call:
+            return await call.reply(request.whole)
+
     async def _events(self, request: GenerateRequest) -> AsyncGenerator[Reply, None]:
         async with self._frontend.call(request.queries, limits_totals=False) as call:
             async for answer in call:
@@ -147,6 +168,12 @@ def _read(
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
     values = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, "stream": stream, "rid": rid}
     return read_request(fields | values)
+
+
+def _read_encode(purpose: Purpose, prompt: object, fields: dict[str, Any]) -> EncodeRequest:
+    if unknown := fields.keys() - ENCODE_KEYWORDS:
+        raise TypeError(f"{purpose}() got an unexpected keyword argument {min(unknown)!r}")
+    return read_encode_request(fields | {"text": prompt}, purpose)
 
 
 def _read_score(query: object, items: object, labels: object, apply_softmax: bool, item_first: bool) -> ScoreRequest:

@@ -23,6 +23,7 @@ from splitserve.loading.rounding import bits_per_weight
 from splitserve.loading.weights import fill_dummy, load_safetensors
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
+from splitserve.models.headless import drop_head
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         """What the model will take, or about that if it is quantized."""
-        model = outline_model(self.config.transformers, 1, self.config.dtype, torch.device("cpu"))
+        model = self._outline(1, torch.device("cpu"))
         quantization, num_bytes = self.config.quantization, held_bytes(model)
         if isinstance(quantization, Recipe):
             saved_bytes = self.config.dtype.itemsize - bits_per_weight(quantization) / 8
@@ -60,7 +61,7 @@ class Checkpoint:
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, and the fingerprint of its weights, their type and quantization, and its tokenizer."""
         start = time.monotonic()
-        model = outline_model(self.config.transformers, self.config.context_length, self.config.dtype, device)
+        model = self._outline(self.config.context_length, device)
         with ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
@@ -78,7 +79,15 @@ class Checkpoint:
             settings.append(self.config.quantization.name)
         if uses_long_factors(rope_of(self.config.transformers), self.config.context_length):
             settings.append("long_factor")
+        if self.config.pooling is not None:
+            settings.append(self.config.pooling.description)
         return lambda weight_digests: fingerprint([*settings, *weight_digests, *tokenizer_digests])
+
+    def _outline(self, context_length: int, device: torch.device) -> Decoder:
+        model = outline_model(self.config.transformers, context_length, self.config.dtype, device)
+        if self.config.pooling is not None:
+            drop_head(model)
+        return model
 
     def _fill(self, model: Decoder, device: torch.device) -> None:
         files, quantization, dtype = self.weight_files, self.config.quantization, self.config.dtype

@@ -10,9 +10,11 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from splitserve.errors import StartupError
+from splitserve.loading.pooling import Pooling, read_pooling
 from splitserve.loading.quantization import Quantization, settle_quantization
 from splitserve.loading.source import ModelSource
-from splitserve.models.families import decoder_shape, supported_architecture
+from splitserve.models.bert import first_position
+from splitserve.models.families import outline_model, supported_architecture
 from splitserve.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class ModelConfig:
     eos_token_ids: list[int]
     overrides: str = "{}"  # of config.json, in a canonical form; they are part of the model's identity
     quantization: Quantization = None
+    pooling: Pooling | None = None
 
 
 def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
@@ -52,10 +55,12 @@ def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
     for name in overrides.keys() - own_settings.keys() - {"rope_scaling", "rope_theta", "torch_dtype"}:
         if not hasattr(type(config), name):
             logger.warning("--json-model-override-args: the model has no setting %r", name)
-    decoder_shape(config)
+    pooling = read_pooling(source, config, outline_model(config, 1, torch.float32, torch.device("cpu")), options)
     dtype, context_length = _dtype(config, options), _context_length(config, options)
     eos_token_ids = _eos_token_ids(config, source)
-    return ModelConfig(config, dtype, context_length, eos_token_ids, options.json_model_override_args, quantization)
+    return ModelConfig(
+        config, dtype, context_length, eos_token_ids, options.json_model_override_args, quantization, pooling
+    )
 
 
 def rope_of(config: PreTrainedConfig) -> dict[str, Any]:
@@ -87,7 +92,8 @@ def _dtype(config: PreTrainedConfig, options: ModelOptions) -> torch.dtype:
 def _context_length(config: PreTrainedConfig, options: ModelOptions) -> int:
     rope = rope_of(config)
     # T5 names no limit, and was trained on that many tokens for each of prompt and answer.
-    limit: int = getattr(config.get_text_config(decoder=True), "max_position_embeddings", 2 * T5_POSITIONS)
+    num_positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", 2 * T5_POSITIONS)
+    limit: int = num_positions - first_position(config)
     if rope.get("rope_type") == "yarn":  # Qwen's cards have users add YaRN and leave the length as it is
         limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
     if options.context_length is not None and options.context_length > limit:

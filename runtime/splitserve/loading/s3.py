@@ -6,6 +6,7 @@ A bucket has no commits, so a version is a hash of the listing, and each read in
 import contextlib
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ CACHE_FOLDER = "s3-v1"
 PART_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 MAX_PARALLEL_PARTS = 16
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense)/")  # of sentence-transformers; no other folder is read
 MAX_OBJECTS = 10_000
 MAX_ATTEMPTS = 3
 CONNECT_TIMEOUT_S = 10.0
@@ -82,21 +84,26 @@ class BucketPath:
                 raise self._changed()
         for name in file_names:
             with contextlib.suppress(FileExistsError):
-                (folder / name).symlink_to(os.path.relpath(stored[name], folder))
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).symlink_to(os.path.relpath(stored[name], (folder / name).parent))
 
     def remove_drafts(self) -> None:
         for draft in self.root.glob("objects/*.draft"):
             draft.unlink(missing_ok=True)
 
     def _list(self, client: Any) -> dict[str, _Object]:
-        pages = client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"
-        )
-        entries = list(itertools.islice((each for page in pages for each in page.get("Contents", ())), MAX_OBJECTS + 1))
+        entries = list(itertools.islice(self._entries(client, self._prefix), MAX_OBJECTS + 1))
         if len(entries) > MAX_OBJECTS:
             raise StartupError(f"{self.name} holds over {MAX_OBJECTS} files; give the model a path of its own")
         objects = (_Object(entry["Key"], entry["ETag"], entry["Size"]) for entry in entries)
         return {each.key.removeprefix(self._prefix): each for each in objects if each.key != self._prefix}
+
+    def _entries(self, client: Any, prefix: str) -> Iterator[dict[str, Any]]:
+        for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+            yield from page.get("Contents", ())
+            for folder in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
+                if MODULE_FOLDER.fullmatch(folder.removeprefix(self._prefix)):
+                    yield from self._entries(client, folder)
 
     def _download(self, client: Any, source: _Object, target: Path) -> None:
         draft = target.with_name(f"{uuid.uuid4().hex}.draft")

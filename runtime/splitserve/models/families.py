@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.weights import allocate
-from splitserve.models import deepseek, gemma, gpt2, llama, mixtures, t5
+from splitserve.models import bert, deepseek, gemma, gpt2, headless, llama, mixtures, t5
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 from splitserve.models.foreign import ForeignDecoder, is_foreign_decoder
@@ -28,14 +28,18 @@ FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
     "T5ForConditionalGeneration": t5.T5,
 }
+POOLING_FAMILIES = headless.variants_of(FAMILIES) | bert.ENCODERS
 
 
 def supported_architecture(architectures: list[str] | None) -> str:
     for architecture in architectures or ():
-        if architecture in FAMILIES or is_foreign_decoder(architecture):
+        if architecture in FAMILIES or architecture in POOLING_FAMILIES or is_foreign_decoder(architecture):
             return architecture
     named = ", ".join(architectures) if architectures else "a config.json without `architectures`"
-    raise StartupError(f"{named} is not supported; these are: {', '.join(FAMILIES)}, and most decoders in transformers")
+    pooling = f"their ...Model and ...ForSequenceClassification, {', '.join(bert.ENCODERS)}"
+    raise StartupError(
+        f"{named} is not supported; these are: {', '.join(FAMILIES)}, {pooling}, and most decoders in transformers"
+    )
 
 
 def decoder_shape(config: PreTrainedConfig) -> DecoderShape:
@@ -52,6 +56,6 @@ def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtyp
 
 def outline_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
     """The model without memory for its weights, so that layers can be replaced before they take any."""
-    family = FAMILIES.get(supported_architecture(config.architectures), ForeignDecoder)
+    family = (FAMILIES | POOLING_FAMILIES).get(supported_architecture(config.architectures), ForeignDecoder)
     with torch.device("meta"):
         return family(Blueprint(config, context_length, dtype, device))

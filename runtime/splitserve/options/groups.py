@@ -59,6 +59,7 @@ class ModelOptions:
     allow_longer_context: bool = option(
         False, "Accept a --context-length above the model's own, beyond which its answers degrade."
     )
+    is_embedding: bool = option(False, "Embed with a checkpoint whose config.json says that it generates.")
     json_model_override_args: str = option("{}", "Settings that replace those of config.json.", is_json=True)
     weight_version: str = option("default", "The label of these weights in replies, until an update sets another.")
     disable_weight_updates: bool = option(False, "Refuse to change the weights or their label while running.")

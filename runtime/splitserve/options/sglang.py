@@ -166,7 +166,6 @@ REFUSED = {
         speculative-algorithm= speculative-draft-model-path= speculative-draft-model= decoupled-spec-role=null
         speculative-accept-threshold-single=1 speculative-accept-threshold-acc=1
     """,
-    "embedding models": "is-embedding",
     "media input": "enable-multimodal encoder-only language-only encoder-urls... encoder-register-urls...",
     "other KV caches than that of --enable-hierarchical-cache": """
         enable-lmcache enable-flexkv disaggregation-decode-enable-offload-kvcache

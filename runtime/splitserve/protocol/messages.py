@@ -83,6 +83,12 @@ class Handoff(Value, frozen=True, kw_only=True):
     is_move: bool = False
 
 
+class PooledPrompt(Value, frozen=True, kw_only=True):
+    """Asks for the prompt's vector, and for no token. A model that pools takes no other request."""
+
+    num_second_tokens: int = 0  # at its end, if it is a pair of texts
+
+
 class GenerationRequest(Value, frozen=True, kw_only=True):
     """All that an engine needs to begin an answer, or to go on with one that another engine began."""
 
@@ -97,6 +103,12 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share KV only if their salts are equal
     priority: int = 0  # higher is admitted sooner
     adapter: str = ""  # the digest of its content; only for an engine that says it holds it
+    pooled: PooledPrompt | None = None
+
+    @property
+    def max_length(self) -> int:
+        """The device appends a sample to the prompt even when none is wanted, unless the model pools."""
+        return len(self.prompt_ids) + (0 if self.pooled else max(self.max_new_tokens, 1))
 
     def count_extra_bytes(self) -> int:
         """The packed size of what can be large, apart from the token ids."""
@@ -184,6 +196,19 @@ class Present(Message, frozen=True):
 # Engine to frontend.
 
 
+class PoolingInfo(Value, frozen=True, kw_only=True):
+    """Of a model that answers a prompt with one vector."""
+
+    size: int
+    is_unit: bool = False  # its length is 1
+    truncated_length: int | None = None  # what a long prompt is cut to, if not to the context length
+    lowers_case: bool = False
+    labels: list[str] = []  # this and the rest are a classifier's, whose vector has a logit for each
+    problem_type: str = ""  # as in config.json
+    ranks_by_sigmoid: bool = False
+    padding_id: int | None = None  # it reads the last token that is not this one
+
+
 class ModelInfo(Value, frozen=True, kw_only=True):
     model_path: str
     model_type: str
@@ -196,6 +221,7 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     hidden_size: int = 0
     weight_version: str = "default"  # a label of the user's choosing
     is_encoder_decoder: bool = False  # its answer does not continue its prompt
+    pooling: PoolingInfo | None = None
 
 
 class NamedAdapter(Value, frozen=True):
@@ -351,6 +377,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: CachedTokens | None = None  # with an attempt's first token, or its finish
     records: bytes = b""  # one for each of `token_ids`, if the request has an inspection
     prompt_records: PromptRecords | None = None  # in outputs of their own, in order, and all before the first token
+    vector: bytes = b""  # of a pooled prompt, with its finish: little-endian float32
 
 
 class Outputs(Message, frozen=True):

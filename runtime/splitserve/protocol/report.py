@@ -25,6 +25,7 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     outcome: Literal["moved", "alone", "failed"]
     transport: str = ""
     detail: str = ""  # why it failed, or why it took no better transport
+    needs_peer: bool = True  # a model that pools hands nothing off
 
 
 class Durations(msgspec.Struct, kw_only=True):

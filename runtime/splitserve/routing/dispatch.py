@@ -79,6 +79,7 @@ class Dispatcher:
             handoff=handoff,
             record_bytes=record_type(inspection, model.hidden_size).itemsize if inspection else 0,
             prompt_position=inspection.prompt_position if inspection else None,
+            may_hand_off=request.pooled is None,
         )
         self._place_or_wait(generation, avoid=None)
         return generation
@@ -123,7 +124,9 @@ class Dispatcher:
         ]
         if adapter := generation.request.adapter:
             links = [link for link in links if adapter in link.info.adapters.digests]
-        return self.trials.narrow(links, wants_canary=generation.affinity.wants_canary and not generation.last_attempt)
+        links = self.trials.narrow(links, wants_canary=generation.affinity.wants_canary and not generation.last_attempt)
+        # One engine does all of a pooled prompt, so a canary's partners would answer in its place.
+        return (list(filter(self.trials.is_canary, links)) or links) if generation.request.pooled else links
 
     def _on_pool_change(self) -> None:
         self._place_waiting()
@@ -234,6 +237,7 @@ class Dispatcher:
         generation.output_ids += output.token_ids[num_known - output.position :]
         if output.records:
             generation.records += output.records[(num_known - output.position) * generation.record_bytes :]
+        generation.vector = output.vector
         generation.on_progress()
         if generation.num_strikes and has_cleared_itself(generation):
             generation.num_strikes = 0

@@ -37,6 +37,7 @@ class Generation:
     output_ids: list[int] = field(default_factory=list)  # empty until the prompt's records are whole
     records: bytearray = field(default_factory=bytearray)
     prompt_records: bytearray = field(default_factory=bytearray)
+    vector: bytes = b""  # of a pooled prompt
     finish: Finish | None = None
     is_aborting: bool = False  # it only waits for the tokens that its engine has not reported yet
     cached_tokens: CachedTokens = field(default_factory=CachedTokens)

@@ -6,7 +6,18 @@ import random
 import secrets
 from collections import Counter
 
-from splitserve.protocol.messages import CancelHandoff, GenerationRequest, Handoff, Output, Sampling, Submit
+from msgspec.structs import replace
+
+from splitserve.protocol.messages import (
+    CancelHandoff,
+    GenerationRequest,
+    Handoff,
+    ModelInfo,
+    Output,
+    PooledPrompt,
+    Sampling,
+    Submit,
+)
 from splitserve.protocol.report import Probe
 from splitserve.routing.link import EngineLink, LinkError
 from splitserve.routing.pool import EnginePool
@@ -47,7 +58,7 @@ class KvProbes:
             self._results.pop(revision, None)
             return
         link, last = random.choice(links), self._results.get(revision)
-        peer = self._peer_of(link)
+        peer = None if link.info.model.pooling else self._peer_of(link)
         if last and last.outcome == "alone":
             if peer is None:
                 return
@@ -73,9 +84,15 @@ class KvProbes:
         return random.choice([peer for peer in peers if peer.revision in on_trial] or peers) if peers else None
 
 
+def probe_request(model: ModelInfo, prompt_ids: list[int], num_tokens: int) -> GenerationRequest:
+    """For that many tokens, or for a vector if that is what the model gives."""
+    request = GenerationRequest(prompt_ids=prompt_ids, sampling=Sampling(), max_new_tokens=num_tokens)
+    return replace(request, max_new_tokens=0, pooled=PooledPrompt()) if model.pooling else request
+
+
 async def _probe_alone(link: EngineLink) -> Probe:
     await _answer(link, _submit_for(link))
-    return Probe(outcome="alone")
+    return Probe(outcome="alone", needs_peer=link.info.model.pooling is None)
 
 
 async def _probe_pair(*pair: EngineLink) -> Probe:
@@ -124,9 +141,7 @@ def _submit_for(*links: EngineLink) -> Submit:
     name = f"probe-{secrets.token_hex(8)}"
     num_tokens = min(NUM_PROMPT_TOKENS, *(link.max_tokens // 2 for link in links))
     prompt_ids = [random.randrange(links[0].info.model.vocab_size) for _ in range(num_tokens)]
-    request = GenerationRequest(
-        prompt_ids=prompt_ids, sampling=Sampling(), max_new_tokens=2, cache_salt=name, priority=URGENT
-    )
+    request = replace(probe_request(links[0].info.model, prompt_ids, 2), cache_salt=name, priority=URGENT)
     return Submit(rid=name, attempt=0, request=request)
 
 

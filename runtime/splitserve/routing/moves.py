@@ -90,7 +90,7 @@ class Moves:
         is_in_handoff = generation.route and generation.route.prefiller and not generation.output_ids
         if not targets:
             self._set_timer(generation, RETRY_S, self.review)
-        elif generation.lacks_prompt_records or is_in_handoff:
+        elif generation.lacks_prompt_records or is_in_handoff or generation.request.pooled:
             self._restart(generation)
         else:
             layout = source.info.model.kv_fingerprint

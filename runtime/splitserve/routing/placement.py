@@ -34,10 +34,11 @@ def possible_answerers(
     links: Sequence[EngineLink], request: GenerationRequest, affinity: Affinity, avoid: EngineLink | None
 ) -> list[EngineLink]:
     """The best of `links`, which all serve the request's model. A role is a preference: any engine can answer."""
-    # The device appends a sample to the prompt even when none is wanted.
-    num_tokens = len(request.prompt_ids) + max(request.max_new_tokens, 1)
+    num_tokens = request.max_length
     candidates = [link for link in links if num_tokens <= link.max_tokens and link is not avoid and not link.is_quiet]
     candidates = candidates or [link for link in links if num_tokens <= link.max_tokens]
+    if request.pooled and affinity.dp_rank is None:  # its model never decodes, so all roles share the work
+        return [link for link in candidates if not link.status.is_paused] or candidates
     if affinity.only_prefills and affinity.dp_rank is None:
         prefillers = [link for link in candidates if link.info.role == "prefill"]
         if prefillers:

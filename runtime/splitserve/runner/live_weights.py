@@ -103,6 +103,8 @@ class LiveWeights:
             raise StartupError(f"{source.name} is quantized, and an update must come as unquantized weights")
         configs = self._checkpoint.config.transformers, config.transformers
         old, new = (dataclasses.asdict(decoder_shape(each)) | {"RoPE": rope_of(each)} for each in configs)
+        for settings, pooling in ((old, self._checkpoint.config.pooling), (new, config.pooling)):
+            settings["pooling"] = pooling and pooling.description
         for name in old:
             if new[name] != old[name]:
                 raise StartupError(f"{source.name} is another model: its {name} is {new[name]}, not {old[name]}")

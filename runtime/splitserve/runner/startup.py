@@ -1,6 +1,7 @@
 """Brings up a runner: loads the model, sizes the KV pool and warms up every kernel."""
 
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -16,6 +17,8 @@ from splitserve.layers.quantized import held_bytes
 from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
+from splitserve.loading.pooling import Pooling
+from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
@@ -35,6 +38,7 @@ from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.pool_sizes import PoolSizes
+from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import Capacity, Runner
@@ -75,7 +79,7 @@ def start_runner(
         kernels = select_kernels(options, device, decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
-        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots)
+        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots, config.pooling)
         runner = builder.build()
         whole = builder.add_adapters(runner)
     except torch.OutOfMemoryError:
@@ -100,7 +104,10 @@ def start_runner(
         kv_fingerprint=fingerprint([model_fingerprint, *layout]),
         weight_version=model.weight_version,
         is_encoder_decoder=isinstance(decoder, EncoderDecoder),
+        pooling=config.pooling.info if config.pooling else None,
     )
+    if config.pooling:
+        logger.info("Each prompt gives %d values, by: %s", config.pooling.info.size, config.pooling.description)
     weights = LiveWeights(decoder, checkpoint, model, layout)
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
     memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
@@ -121,20 +128,29 @@ class RunnerBuilder:
         options: RunnerOptions,
         limits: SchedulerOptions,
         slots: SlotMemory | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0)
         self._slots = slots
+        self._pooling = pooling
         self.graph_bytes = 0  # what it has set aside for graphs
         self._model = model
         self._kernels = kernels
         self._options = options
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
         self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
-        self._sizes = PoolSizes.of(model, options, context_length, self._kv_dtype)
         budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
         self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
 
+    @functools.cached_property
+    def _sizes(self) -> PoolSizes:
+        return PoolSizes.of(self._model, self._options, self._limits.context_length, self._kv_dtype)
+
     def build(self) -> ModelRunner:
+        if self._pooling and isinstance(self._model, Encoder):
+            if self._slots or self._options.kv_cache_dtype != "auto":
+                raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
+            return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
         start = time.monotonic()
         runner = self._warmed_up(self._runner_with(self._num_pages()))
         groups = runner.capacity.groups
@@ -169,6 +185,8 @@ class RunnerBuilder:
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(self._model, self._kernels, rows.columns, pool)
         capacity = dataclasses.replace(limits, groups=pool.groups)
+        if self._pooling:
+            return PoolingRunner.of(capacity, rows, forward, self._pooling)
         return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs())
 
     def _num_pages(self) -> int:

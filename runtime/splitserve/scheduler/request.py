@@ -54,6 +54,8 @@ class Request:
         self.adapter: Adapter | None = None
         self._inspection = inputs.inspection  # its prompt position moves on as records are reported
         self._prompt_embeds = inputs.prompt_embeds
+        self._pooled = inputs.pooled
+        self.vector = b""  # of a pooled prompt, as far as it has come
         self.token_ids = array("I", inputs.prompt_ids)  # and the output, as far as the host has seen it
         self.token_ids.extend(inputs.output_ids)
         self.num_prompt_tokens = len(inputs.prompt_ids)
@@ -109,6 +111,8 @@ class Request:
 
     @property
     def extras(self) -> RowExtras | None:
+        if self._pooled:
+            return RowExtras(self.num_prompt_tokens, num_second_tokens=self._pooled.num_second_tokens)
         if not (self.shaping or self._inspection or self._prompt_embeds):
             return None
         stop_token_ids = sorted(self._stop_token_ids)
@@ -175,4 +179,5 @@ class Request:
         position = len(self.token_ids) - len(token_ids) - self.num_prompt_tokens
         records = bytes(self._unreported_records[: len(token_ids) * self.record_bytes])
         self._unreported_records.clear()
-        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens, records)
+        vector = self.vector if finish and finish.reason == "length" else b""
+        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens, records, vector=vector)

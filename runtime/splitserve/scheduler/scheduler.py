@@ -41,12 +41,12 @@ class Scheduler:
         make_tiers: Callable[[KvCache], Tiers] = lambda cache: Tiers(),
     ) -> None:
         sizes = capacity.groups, capacity.page_size, capacity.max_step_tokens
-        self.cache = cache_for(*sizes, reuse_prefixes=not options.disable_radix_cache)
+        self.cache = cache_for(*sizes, reuse_prefixes=capacity.skips_prefixes and not options.disable_radix_cache)
         self.tiers = make_tiers(self.cache)
         pool_tokens = self.cache.num_pages * capacity.page_size
         has_encoder = any(isinstance(group.kind, CrossAttention) for group in capacity.groups)
         self.limits = RequestLimits(
-            model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens, has_encoder
+            model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens, has_encoder, capacity.pools
         )
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
@@ -260,6 +260,8 @@ class Scheduler:
         for entry, prompt_records in result.prompt_records.items():
             if not (request := batch.requests[entry]).is_finished:
                 self._emit(request, request.report_prompt(prompt_records))
+        for entry, vector in result.vectors.items():
+            batch.requests[entry].vector = vector
         records = {batch.requests[entry]: data for entry, data in result.records.items()}
         for request, data in records.items():
             request.add_records(data)

@@ -28,6 +28,8 @@ class Capacity:
     page_size: int
     groups: tuple[CacheGroup, ...]
     num_adapter_slots: int = 0
+    pools: bool = False  # it gives vectors, and its tokens mean nothing
+    skips_prefixes: bool = True  # a prompt's first tokens need no step if their KV is cached
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class RowExtras:
     guide: Guide | None = None
     inspection: Inspection | None = None
     prompt_embeds: bytes = b""
+    num_second_tokens: int = 0
 
 
 class RowSetup(NamedTuple):
@@ -86,6 +89,7 @@ class StepResult:
     records: Mapping[int, bytes] = field(default_factory=dict)  # of the appended tokens
     prompt_records: Mapping[int, PromptRecords] = field(default_factory=dict)
     failures: Mapping[int, str] = field(default_factory=dict)  # of a guide; the entry's tokens mean nothing
+    vectors: Mapping[int, bytes] = field(default_factory=dict)  # of the row's tokens so far
 
 
 class PendingStep(Protocol):

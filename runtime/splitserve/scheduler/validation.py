@@ -26,6 +26,7 @@ class RequestLimits:
     context_length: int
     max_total_tokens: int
     has_encoder: bool = False
+    pools: bool = False
 
 
 def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> Request:
@@ -33,7 +34,10 @@ def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> R
     _require(submit.report_interval >= 1, "report_interval", submit.report_interval, "at least 1")
     if submit.handoff is not None and submit.handoff.is_move:
         _require(submit.handoff.side == "receive", "is_move", True, "possible for a sender")
-    _check_lengths(inputs, limits)
+    if limits.pools or inputs.pooled:
+        _check_pooled(submit, limits)
+    else:
+        _check_lengths(inputs, limits)
     _check_sampling(inputs.sampling)
     _check_ids("stop_token_ids", inputs.stop_token_ids, limits.vocab_size)
     if inputs.shaping is not None:
@@ -90,6 +94,19 @@ def _check_for_encoder(inputs: GenerationRequest) -> None:
         raise InvalidRequestError("input_embeds: this model's prompt goes to an encoder, which takes only tokens")
     if inputs.inspection and inputs.inspection.prompt_position is not None:
         raise InvalidRequestError("prompt_position: this model's prompt goes to an encoder, and so has no logprobs")
+
+
+def _check_pooled(submit: Submit, limits: RequestLimits) -> None:
+    inputs = submit.request
+    if not (limits.pools and inputs.pooled):
+        raise InvalidRequestError(f"pooled: this engine's model {'cannot' if limits.pools else 'can only'} generate")
+    generates = inputs.max_new_tokens or inputs.output_ids or inputs.shaping or inputs.inspection
+    if generates or inputs.prompt_embeds or submit.handoff:
+        raise InvalidRequestError("pooled: such a request has only token ids, and neither an answer nor a handoff")
+    num_tokens, limit = len(inputs.prompt_ids), min(limits.context_length, limits.max_total_tokens)
+    _require(0 < num_tokens <= limit, "prompt_ids", num_tokens, f"a length in [1, {limit}]")
+    num_second = inputs.pooled.num_second_tokens
+    _require(0 <= num_second <= num_tokens, "num_second_tokens", num_second, f"in [0, {num_tokens}]")
 
 
 def _check_sampling(sampling: Sampling) -> None:

@@ -31,6 +31,7 @@ class LocalEnd:
     ) -> "LocalEnd":
         """`address` is the one at which peers reach this engine, if any can."""
         backend, windows = options.disaggregation_transfer_backend, Windows(copier, None, [])
+        address = None if model.pooling else address  # only generation is handed off
         if address is not None and (names := transport_names(backend, address, is_on_gpu=copier.memory.is_on_gpu)):
             window = copier.memory.open_window(window_bytes(copier.groups))
             windows = Windows(copier, window, start_transports(names, backend, window, address))

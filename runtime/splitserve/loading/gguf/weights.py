@@ -67,7 +67,7 @@ def load_gguf(model: Decoder, parts: Sequence[Path], dtype: torch.dtype, device:
                 view[rows] = dequantize(matrix.rows(rows), dtype)
         else:
             view.copy_(matrix)
-    for name in stored:
+    for name in stored.keys() - {"output.weight"}:  # which a model that embeds has no use for
         raise StartupError(f"{parts[0]} has a tensor, {name}, for which its metadata leaves no place")
 
 
