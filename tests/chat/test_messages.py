@@ -95,7 +95,7 @@ def test_a_failure_in_mid_stream_raises_in_the_sdk(stage):
     ("settings", "field"),
     [
         ({"max_tokens": 5000}, "max_tokens"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages[0].content[0].type"),
         ({"tool_choice": {"type": "tool", "name": "fly"}}, "tool_choice"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
     ],

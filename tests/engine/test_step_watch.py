@@ -23,9 +23,9 @@ def looks_stuck(monkeypatch):
 
     runner = step_watch.WatchedRunner(SimpleNamespace(submit=lambda plan: SimpleNamespace(result=result)), WATCHDOG_S)
 
-    def looks_stuck(shape, seconds):
+    def looks_stuck(shape, seconds, placements=()):
         clock.step_s = seconds
-        verdict = runner.submit(StepPlan([], [], [0], [shape[0]], [shape[1]])).result()
+        verdict = runner.submit(StepPlan([], [], [0], [shape[0]], [shape[1]], placements)).result()
         clock.now += 1000  # of idling
         assert not runner.is_stuck()
         return verdict
@@ -44,6 +44,14 @@ def test_a_step_larger_than_any_before_gets_time_in_proportion(looks_stuck):
     assert not looks_stuck(LATE_CHUNK, 200)
     assert not looks_stuck(PREFILL, 250)
     assert not looks_stuck(DECODE, 6)
+
+
+def test_steps_of_text_say_nothing_of_how_long_a_picture_takes(looks_stuck):
+    placements = [SimpleNamespace(is_new=True, picture=SimpleNamespace(num_tokens=64))]
+    assert not looks_stuck(PREFILL, 0.1)
+    assert not looks_stuck(PREFILL, 100, placements)
+    assert not looks_stuck(PREFILL, 0.2, placements)
+    assert looks_stuck(PREFILL, 100, placements)
 
 
 def test_the_watchdog_bounds_even_the_first_step(looks_stuck):

@@ -101,7 +101,7 @@ def test_mistakes_raise_with_the_fields_name(engine):
         engine.generate("a", {"custom_params": {"set": object()}}, custom_logit_processor="any")
     with pytest.raises(ValueError, match="cache_salt: holds a lone surrogate"):
         engine.generate("a", cache_salt="\ud800")
-    with pytest.raises(ValueError, match="image_data: not supported"):
+    with pytest.raises(ValueError, match="image_data: this model takes no images"):
         engine.generate("a", None, None, "a.png")
     with pytest.raises(RuntimeError, match="no profile is under way"):
         engine.stop_profile()

@@ -49,7 +49,7 @@ def test_tuning_changes_no_option_and_is_warned_about():
         ("--torchao-config int8wo --quantization fp8", "exclude each other"),
         ("--kv-cache-dtype fp4_e2m1", "--kv-cache-dtype: 'fp4_e2m1' is not valid"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single: not supported"),
-        ("--encoder-urls a b", r"--encoder-urls: not supported \(media input\)"),
+        ("--encoder-urls a b", r"--encoder-urls: not supported \(encoders on workers of their own\)"),
         ("--load-format npcache", "--load-format: 'npcache' is not valid"),
         ("--attention-backend dual_chunk_flash_attn", "--attention-backend: .* is not valid"),
         ("--disable-r --disable-c", "--disable-c is ambiguous: --disable-chunked-prefix-cache, --disable-cuda-graph"),

@@ -12,14 +12,18 @@ from splitserve.api.dialects import (
     UNSUPPORTED,
     DialectFields,
     Effort,
+    ImageSource,
     Json,
+    Part,
     TextPart,
     ToolName,
     grammar_from,
+    join_lines,
+    join_parts,
     join_text,
     tool_use,
 )
-from splitserve.frontend.chat import Chat, Message, PastCall, Tool, ToolUse
+from splitserve.frontend.chat import IMAGE_MARK, Chat, Message, PastCall, Tool, ToolUse
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
 from splitserve.frontend.query import FieldNames, Query
@@ -41,6 +45,10 @@ class TextBlock(msgspec.Struct, tag="text"):
     text: str
 
 
+class ImageBlock(msgspec.Struct, tag="image"):
+    source: ImageSource
+
+
 class ThinkingBlock(msgspec.Struct, tag="thinking"):
     thinking: str
 
@@ -57,34 +65,38 @@ class ToolUseBlock(msgspec.Struct, tag="tool_use"):
 
 class ToolResultBlock(msgspec.Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     is_error: bool | None = None
 
 
 class Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
+    content: str | list[TextBlock | ImageBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
 
     def as_messages(self, field: str) -> Iterator[Message]:
-        texts, thoughts, calls, has_results = [], [], [], False
+        texts, images, thoughts, calls, has_results = [], [], [], [], False
         for index, block in enumerate([TextBlock(self.content)] if isinstance(self.content, str) else self.content):
             place = f"{field}.content[{index}]"
             match block, self.role:
                 case TextBlock(text), _:
                     texts.append(text)
+                case ImageBlock(source), "user":
+                    texts.append(IMAGE_MARK)
+                    images.append(Part("image", source=source).as_image(place))
                 case ThinkingBlock(thinking), "assistant":
                     thoughts.append(thinking)
                 case ToolUseBlock(call_id, name, arguments), "assistant":
                     calls.append(PastCall(call_id, name, msgspec.json.encode(arguments).decode()))
                 case ToolResultBlock(call_id, content, is_error), "user":
-                    has_results, result = True, join_text(f"{place}.content", content or "")
-                    yield Message("tool", f"Error: {result}" if is_error else result, call_id=call_id)
+                    has_results, (result, shown) = True, join_parts(f"{place}.content", content or "", "image")
+                    yield Message("tool", f"Error: {result}" if is_error else result, call_id=call_id, images=shown)
                 case RedactedThinkingBlock(), "assistant":
                     pass
                 case _:
                     raise BadRequestError(place, f"a block of this type cannot be in a message of the role {self.role}")
         if texts or not has_results:
-            yield Message(self.role, "\n".join(texts), reasoning="\n".join(thoughts) or None, calls=tuple(calls))
+            reasoning = "\n".join(thoughts) or None
+            yield Message(self.role, join_lines(texts), reasoning=reasoning, calls=tuple(calls), images=tuple(images))
 
 
 class CustomTool(msgspec.Struct):

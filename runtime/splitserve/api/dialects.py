@@ -1,14 +1,16 @@
 """What the requests of OpenAI's and Anthropic's routes have in common."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from splitserve.frontend.chat import Chat, Tool, ToolUse
+from splitserve.frontend.chat import IMAGE_MARK, Chat, Tool, ToolUse
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
+from splitserve.frontend.images.given import GivenImage, given_image
 from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, FieldNames, Query, Rid, new_rid
 from splitserve.frontend.sampling import UNSUPPORTED_SAMPLING, SamplingFields, TokenCount
 from splitserve.frontend.serving import Serving
@@ -58,6 +60,7 @@ class DialectFields(SamplingFields, kw_only=True):
             rid=rid or self.rid,
             batch_rid=self.rid,
             prompt=prompt,
+            images=prompt.images if isinstance(prompt, Chat) else (),
             sampling=self,
             seed=self.sampling_seed if self.seed is None else self.seed,
             max_new_tokens=getattr(self, names.max_new_tokens),
@@ -86,6 +89,49 @@ def join_text(field: str, content: str | Sequence[TextPart], types: tuple[str, .
                 f"{field}[{index}]", f'only parts like {{"type": "{types[0]}", "text": ...}} are supported'
             )
     return "\n".join(part.text or "" for part in content)
+
+
+class ImageSource(msgspec.Struct):
+    type: Literal["base64", "url"]
+    data: str | None = None
+    url: str | None = None
+
+
+class Part(TextPart):
+    """Text, or an image in the fields of any dialect."""
+
+    image_url: str | Json | None = None
+    detail: str | None = None
+    source: ImageSource | None = None
+
+    def as_image(self, field: str) -> GivenImage:
+        if self.source is None:
+            return given_image(field, self.image_url, self.detail)
+        return given_image(field, self.source.url if self.source.type == "url" else f"data:;base64,{self.source.data}")
+
+
+def join_parts(
+    field: str, content: str | Sequence[Part], image_type: str | None, text_types: tuple[str, ...] = ("text",)
+) -> tuple[str, tuple[GivenImage, ...]]:
+    """The text with a mark for each image, and the images. `image_type` is None where there may be none."""
+    if isinstance(content, str) or image_type is None:
+        return join_text(field, content, text_types), ()
+    texts, images = [], []
+    for index, part in enumerate(content):
+        if part.type == image_type:
+            images.append(part.as_image(f"{field}[{index}]"))
+        elif part.type not in text_types or part.text is None:
+            raise BadRequestError(
+                f"{field}[{index}]", f'only parts like {{"type": "{text_types[0]}", "text": ...}} and {image_type} work'
+            )
+        texts.append(IMAGE_MARK if part.type == image_type else part.text or "")
+    return join_lines(texts), tuple(images)
+
+
+def join_lines(texts: Sequence[str]) -> str:
+    """What stands beside an image is the template's to say."""
+    runs = itertools.groupby(texts, key=lambda text: text == IMAGE_MARK)
+    return "".join(("" if is_image else "\n").join(run) for is_image, run in runs)
 
 
 def grammar_from(field: str, kind: Literal["json_schema", "structural_tag"], source: object) -> Grammar:

@@ -14,10 +14,10 @@ from splitserve.api.dialects import (
     DialectFields,
     Effort,
     Json,
-    TextPart,
+    Part,
     ToolName,
     grammar_from,
-    join_text,
+    join_parts,
     tool_use,
 )
 from splitserve.frontend.chat import Chat, Message, PastCall, Tool, ToolUse
@@ -168,7 +168,7 @@ class ToolCall(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -182,9 +182,12 @@ class ChatMessage(msgspec.Struct):
             raise BadRequestError(f"{field}.tool_calls", "only an assistant's message can have these")
         if self.role != "assistant" and self.content is None:
             raise BadRequestError(f"{field}.content", "required")
+        image_type = "image_url" if self.role in ("user", "tool") else None
+        content, images = join_parts(f"{field}.content", self.content or "", image_type)
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content=join_text(f"{field}.content", self.content or ""),
+            content=content,
+            images=images,
             name=self.name,
             reasoning=self.reasoning_content,
             calls=tuple(call.as_past_call() for call in self.tool_calls or ()),

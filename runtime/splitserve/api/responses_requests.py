@@ -14,9 +14,11 @@ from splitserve.api.dialects import (
     DialectFields,
     Effort,
     Json,
+    Part,
     TextPart,
     ToolName,
     grammar_from,
+    join_parts,
     join_text,
     tool_use,
 )
@@ -47,7 +49,7 @@ _UNSUPPORTED: Unsupported = {
 
 class MessageItem(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[Part]
 
 
 class ReasoningItem(msgspec.Struct):
@@ -63,7 +65,7 @@ class CallItem(msgspec.Struct):
 
 class CallOutputItem(msgspec.Struct):
     call_id: str
-    output: str | list[TextPart]
+    output: str | list[Part]
 
 
 class FunctionTool(Function, tag="function"):
@@ -151,7 +153,9 @@ def _messages(items: Sequence[Json]) -> Iterator[Message]:
             case "message":
                 message = read_fields(item, MessageItem, {}, field)
                 role = "system" if message.role == "developer" else message.role
-                yield Message(role, join_text(field + "content", message.content, _TEXT_TYPES))
+                image_type = "input_image" if role == "user" else None
+                text, images = join_parts(field + "content", message.content, image_type, _TEXT_TYPES)
+                yield Message(role, text, images=images)
             case "reasoning":
                 thought = read_fields(item, ReasoningItem, {}, field)
                 parts = thought.content or thought.summary
@@ -162,7 +166,8 @@ def _messages(items: Sequence[Json]) -> Iterator[Message]:
                 yield Message("assistant", "", calls=(PastCall(call.call_id, call.name, call.arguments or "{}"),))
             case "function_call_output":
                 output = read_fields(item, CallOutputItem, {}, field)
-                yield Message("tool", join_text(field + "output", output.output, _TEXT_TYPES), call_id=output.call_id)
+                text, images = join_parts(field + "output", output.output, "input_image", _TEXT_TYPES)
+                yield Message("tool", text, call_id=output.call_id, images=images)
             case "item_reference":
                 raise BadRequestError(field + "type", f"{NOTHING_IS_STORED}; send the item itself")
             case _:

@@ -6,12 +6,13 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from splitserve.scheduler.pictures import count_new_tokens
 from splitserve.scheduler.step import Capacity, PendingStep, Runner, StepPlan, StepResult
 
 MIN_PATIENCE_S = 7.0
 PATIENCE_FACTOR = 20
 
-Size = tuple[int, int]  # the logarithms of a step's tokens, and of the keys that they attend to
+Size = tuple[int, int, int]  # the logarithms of a step's tokens, the keys that they attend to, and what it encodes
 
 
 class WatchedRunner:
@@ -55,6 +56,7 @@ class WatchedRunner:
         bounds = (
             seconds * 2.0 ** max(size[0] - seen[0] + 1, size[1] - seen[1] + 1, 0)
             for seen, seconds in self._last_seconds.copy().items()
+            if seen[2] >= size[2]
         )
         return min(bounds, default=math.inf)
 
@@ -71,4 +73,4 @@ class _WatchedStep:
 
 def _size_of(plan: StepPlan) -> Size:
     num_keys: int = sum(map(operator.mul, plan.num_new_tokens, plan.max_lengths))
-    return sum(plan.num_new_tokens).bit_length(), num_keys.bit_length()
+    return sum(plan.num_new_tokens).bit_length(), num_keys.bit_length(), count_new_tokens(plan.placements).bit_length()

@@ -13,6 +13,7 @@ import xxhash
 
 from splitserve.frontend.chat_style import ChatStyle
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.images.processors import ImageProcessor, load_processor
 from splitserve.frontend.model_defaults import read_model_defaults
 from splitserve.frontend.preferences import read_preferences
 from splitserve.frontend.tokenizer import Tokenizer, import_auto_tokenizer
@@ -30,6 +31,7 @@ class ServedModel:
     preferences: Mapping[str, Any]  # sampling fields, for requests that leave them out
     chat_preferences: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those, over the model's own
     chat: ChatStyle | None = None  # with a tokenizer
+    image_processor: ImageProcessor | None = None
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -76,11 +78,13 @@ class Catalog:
     async def register(self, link: EngineLink) -> None:
         # Each engine is asked, because a new chat template or served name leaves the fingerprint as it was.
         bundle = await link.fetch_bundle()
-        tokenizer = chat = None
+        tokenizer = chat = images = None
+        loop = asyncio.get_running_loop()
         if not bundle.options.skip_tokenizer_init:
-            loop = asyncio.get_running_loop()
             tokenizer = await loop.run_in_executor(self._loader, self._tokenizer_for, bundle)
             chat = await loop.run_in_executor(self._loader, ChatStyle, tokenizer, bundle.options)
+        if link.info.model.vision is not None:
+            images = await loop.run_in_executor(self._loader, load_processor, bundle, link.info.model, tokenizer)
         name = bundle.options.served_model_name or link.info.model.model_path
         preferences = read_preferences(bundle.options.preferred_sampling_params)
         self.latest = self._models[link] = ServedModel(
@@ -91,6 +95,7 @@ class Catalog:
             preferences,
             read_model_defaults(bundle) | preferences,
             chat,
+            images,
         )
 
     def model_of(self, link: EngineLink) -> ServedModel:

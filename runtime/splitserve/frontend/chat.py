@@ -1,9 +1,13 @@
 """A conversation to be answered, whichever dialect it came in."""
 
+import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from splitserve.frontend.images.given import GivenImage
+
 CHARS_PER_MESSAGE = 64  # what a message costs to render besides its text
+IMAGE_MARK = f"<image {secrets.token_hex(16)}>"  # no client can write it
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Message:
     reasoning: str | None = None
     calls: tuple[PastCall, ...] = ()
     call_id: str | None = None  # of the call that a tool's message answers
+    images: tuple[GivenImage, ...] = ()  # one for each `IMAGE_MARK` in its content
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class Chat:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None  # in tokens
     separates_reasoning: bool = True
+
+    @property
+    def images(self) -> tuple[GivenImage, ...]:
+        return tuple(image for message in self.messages for image in message.images)
 
     @property
     def cost_in_chars(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from splitserve.frontend.chat import Chat, Message, PastCall, Tool
+from splitserve.frontend.chat import IMAGE_MARK, Chat, Message, PastCall, Tool
 from splitserve.frontend.parsers.calls import parse_json
 from splitserve.frontend.parsers.formats import ToolFormat
 from splitserve.frontend.parsers.parser import AnswerParser, Layout
@@ -46,6 +46,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat, *, is_format_given: bool) -> None:
         self._tokenizer = tokenizer
         self._format = tool_format
+        self._wants_parts = False
+        if _QUESTION.content not in self._try([self._as_json(_QUESTION, None)]):
+            self._wants_parts = _QUESTION.content in self._try([{"role": "user", "content": _parts(_QUESTION.content)}])
         styles = (_CallStyle(parses, empty) for parses in (True, False) for empty in ("", None))
         self._call_style = next(filter(self._shows_calls, styles), None)
         question = [self._as_json(_QUESTION, None)]
@@ -89,12 +92,13 @@ class ChatTemplate:
 
     def _as_json(self, message: Message, style: _CallStyle | None) -> Json:
         extras = {"name": message.name, "reasoning_content": message.reasoning, "tool_call_id": message.call_id}
-        result: Json = {"role": message.role, "content": message.content}
+        content = _parts(message.content) if self._wants_parts or IMAGE_MARK in message.content else message.content
+        result: Json = {"role": message.role, "content": content}
         result |= {key: value for key, value in extras.items() if value is not None}
         if message.call_id is not None:
             result["tool_call_id"] = self._fit_id(message.call_id)
         if message.calls and style:
-            result["content"] = message.content or style.empty_content
+            result["content"] = content or style.empty_content
             result["tool_calls"] = [self._call_as_json(call, style) for call in message.calls]
         return result
 
@@ -162,6 +166,13 @@ class ChatTemplate:
             return self._tokenizer.render(messages, tools=tools, continues=False, variables=variables or {})
         except TemplateError:
             return ""
+
+
+def _parts(content: str) -> list[Json]:
+    parts: list[Json] = []
+    for text in content.split(IMAGE_MARK):
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return [part for part in parts[1:] if part.get("text") != ""] or parts[1:]
 
 
 def _describe(tool: Tool) -> Json:

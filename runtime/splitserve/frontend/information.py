@@ -113,7 +113,7 @@ class Information:
             "weight_version": model.weight_version,
             "model_type": model.model_type,
             "architectures": model.architectures,
-            "has_image_understanding": False,
+            "has_image_understanding": model.vision is not None,
             "has_audio_understanding": False,
         }
 

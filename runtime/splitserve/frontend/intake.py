@@ -11,13 +11,14 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.images.prompt import place_images
 from splitserve.frontend.pooling_requests import pooling_request
 from splitserve.frontend.preferences import apply_preferences
 from splitserve.frontend.query import Query
 from splitserve.frontend.requests import MAX_LOGPROBS, Limits, build_requests, count_logprobs, too_many_logprobs
 from splitserve.frontend.shaping import GRAMMAR_KINDS
 from splitserve.frontend.stops import compile_stop_regex
-from splitserve.protocol.messages import GenerationRequest
+from splitserve.protocol.messages import GenerationRequest, Picture
 
 # Each sample takes its own copy of these to its engine.
 MAX_REPEATED_TOKENS = 2**24
@@ -95,7 +96,7 @@ class Totals:
         if self.num_extra_bytes > MAX_EXTRA_BYTES:
             raise BadRequestError(
                 query.field("n") if num_samples > 1 else query.names.prompt,
-                f"the answers' grammars, biases and embeddings come to more than {MAX_EXTRA_BYTES} bytes together",
+                f"the answers' grammars, biases, embeddings and images come to more than {MAX_EXTRA_BYTES} bytes",
             )
         self.num_logprobs += count_logprobs(job.samples, model.info)
         if self.num_logprobs > MAX_LOGPROBS:
@@ -120,9 +121,17 @@ def _job_of(query: Query, model: ServedModel, limits: Limits) -> Job:
     if isinstance(prompt, Chat):
         query, prompt = model.require_chat(query.names.prompt).settle(query, limits.on_some_engine)
     prompt_ids, prompt_embeds = _encode_prompt(prompt, query, model, limits)
+    prompt_ids, pictures = with_images(query, prompt_ids, model)
     if query.refine is not None:
         query = query.refine(query, model, prompt_ids)
-    return Job(query, build_requests(query, prompt_ids, prompt_embeds, model.info, limits))
+    return Job(query, build_requests(query, prompt_ids, prompt_embeds, model.info, limits, pictures))
+
+
+def with_images(query: Query, prompt_ids: list[int], model: ServedModel) -> tuple[list[int], list[Picture]]:
+    if not query.images:
+        return prompt_ids, []
+    assert model.info.vision is not None
+    return place_images(query.names.prompt, prompt_ids, query.processed_images, model.info.vision)
 
 
 def _encode_prompt(
@@ -130,6 +139,8 @@ def _encode_prompt(
 ) -> tuple[list[int], bytes]:
     """Its ids, and its embeddings if it has those instead."""
     field, max_tokens = query.names.prompt, limits.on_some_engine
+    if query.images:  # a cut would separate them from their tokens
+        limits = dataclasses.replace(limits, may_truncate=False)
     kept = slice(max_tokens - 1 if limits.may_truncate else None)
     if isinstance(prompt, Embeds):
         embeds = prompt.checked(field, model.info.hidden_size)[kept]
@@ -147,6 +158,8 @@ def _encode_prompt(
 
 def _cost_in_chars(query: Query) -> int:
     fields = query.sampling
+    if query.images:
+        return MAX_INLINE_CHARS + 1
     if query.grammar or fields.custom_params or fields.stop_regex or any(getattr(fields, k) for k in GRAMMAR_KINDS):
         return MAX_INLINE_CHARS + 1
     return _prompt_cost_in_chars(query) + len(fields.logit_bias) + len(query.history_ids or ()) // IDS_PER_CHAR

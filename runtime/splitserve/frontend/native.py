@@ -13,6 +13,7 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.embeds import Embeds, split_embeds
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import per_prompt, read_fields
+from splitserve.frontend.images.given import GivenImage, read_image_data
 from splitserve.frontend.native_replies import Extras, NativeReplies
 from splitserve.frontend.query import (
     UNSUPPORTED_EVERYWHERE,
@@ -28,6 +29,7 @@ from splitserve.frontend.serving import Serving, read_serving
 from splitserve.protocol.messages import Inspection
 
 DEFAULT_MAX_NEW_TOKENS = 128
+UNSUPPORTED_IN_GENERATE = {name: neutral for name, neutral in UNSUPPORTED_EVERYWHERE.items() if name != "image_data"}
 
 Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
@@ -36,6 +38,7 @@ class GenerateFields(msgspec.Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[TokenId | list[TokenId]] | None = None
     input_embeds: Any = None
+    image_data: Any = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
     rid: Rid | list[Rid] | None = None
     stream: bool = False
@@ -66,7 +69,7 @@ class GivenParams:
 
 
 def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> GenerateRequest:
-    fields = read_fields(values, GenerateFields, UNSUPPORTED_EVERYWHERE)
+    fields = read_fields(values, GenerateFields, UNSUPPORTED_IN_GENERATE)
     if fields.background and fields.stream:
         raise BadRequestError("background", "a stream ends when its client leaves; leave out one of the two")
     prompt_field, prompts, is_batch = _prompts(fields)
@@ -78,9 +81,10 @@ def read_request(values: Mapping[str, Any], max_answers: int | None = None) -> G
     check_batch_size("sampling_params.n", num_answers, max_answers)
     all_extras = _extras(fields, len(prompts))
     rids, servings = spread_rids(fields.rid, len(prompts), is_batch), read_serving(values, len(prompts), num_answers)
+    all_images = read_image_data(fields.image_data, len(prompts), is_batch=is_batch)
     queries = [
         _query(fields, f"{prompt_field}[{index}]" if is_batch else prompt_field, *parts)
-        for index, parts in enumerate(zip(prompts, rids, all_params, servings, all_extras, strict=True))
+        for index, parts in enumerate(zip(prompts, rids, all_params, servings, all_extras, all_images, strict=True))
     ]
     by_answer = [extras for extras, query in zip(all_extras, queries, strict=True) for _ in range(query.sampling.n)]
     replies = NativeReplies(by_answer, is_batch=is_batch or num_answers > 1)
@@ -156,6 +160,7 @@ def _query(
     params: GivenParams,
     serving: Serving,
     extras: Extras,
+    images: tuple[GivenImage, ...],
 ) -> Query:
     if isinstance(prompt, Embeds) and (extras.prompt_start is not None or extras.prompt_ids):
         field = "return_prompt_token_ids" if extras.prompt_ids else "logprob_start_len"
@@ -164,6 +169,7 @@ def _query(
         rid=rid,
         batch_rid=fields.rid if isinstance(fields.rid, str) else None,
         prompt=prompt,
+        images=images,
         sampling=params.fields,
         seed=params.fields.sampling_seed,
         max_new_tokens=params.fields.max_new_tokens,

@@ -12,6 +12,8 @@ from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import Unsupported
+from splitserve.frontend.images.given import GivenImage
+from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.parsers.parser import Layout
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.serving import Serving
@@ -83,6 +85,8 @@ class Query:
     inspection: Inspection | None = None
     router_merges_prompt_records: bool = False  # so they need not be in the reply of a handoff's receiver
     joins_previous: bool = False  # it has much in common with the query before it, so it goes to the same engines
+    images: tuple[GivenImage, ...] = ()
+    processed_images: tuple[ProcessedImage, ...] = ()  # the same, once they are loaded
     history_ids: list[int] | None = None  # what a session puts before the prompt
     pooling: PoolingTask | None = None
     # Settles what depends on the model or on the prompt's ids. It may run off the event loop.

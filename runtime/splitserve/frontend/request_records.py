@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from splitserve.frontend.answer import Answer
-from splitserve.frontend.chat import Chat
+from splitserve.frontend.chat import IMAGE_MARK, Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.requests import looks_ahead
 from splitserve.frontend.sampling import SamplingFields
@@ -48,6 +48,7 @@ def dump_record(answer: Answer, *, is_open: bool = False) -> Record:
         "arrived_at": time.time() - (time.monotonic() - answer.arrived_at),
         **_outcome(answer, None if is_open else "abort"),
         **_prompt(answer),
+        **({"num_images": len(answer.query.images)} if answer.query.images else {}),
         "input_ids": answer.prompt_ids if has_ids else None,
         "sampling_params": _sampling_params(answer),
         "custom_logit_processor": answer.query.serving.processor,
@@ -96,7 +97,8 @@ def _prompt(answer: Answer) -> Record:
         case str():
             return {"text": prompt}
         case Chat():
-            return {"messages": [{"role": message.role, "content": message.content} for message in prompt.messages]}
+            texts = ((message.role, message.content.replace(IMAGE_MARK, "<image>")) for message in prompt.messages)
+            return {"messages": [{"role": role, "content": content} for role, content in texts]}
         case Embeds():
             return {"has_input_embeds": True}
     return {}

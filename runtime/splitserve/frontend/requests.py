@@ -1,7 +1,7 @@
 """How a query becomes requests for an engine. What an engine would refuse is refused here, in the client's terms."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.query import Query
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.shaping import shaping_of
-from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Sampling
+from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Picture, Sampling
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
 
 GREEDY_BELOW_TEMPERATURE = 1e-6
@@ -28,7 +28,12 @@ class Limits:
 
 
 def build_requests(
-    query: Query, prompt_ids: list[int], prompt_embeds: bytes, model: ModelInfo, limits: Limits
+    query: Query,
+    prompt_ids: list[int],
+    prompt_embeds: bytes,
+    model: ModelInfo,
+    limits: Limits,
+    pictures: Sequence[Picture] = (),
 ) -> list[GenerationRequest]:
     """One request per sample. They share a seed, and only the first asks for the prompt's records."""
     fields = query.sampling
@@ -61,6 +66,7 @@ def build_requests(
         shaping=shaping,
         inspection=inspection,
         prompt_embeds=prompt_embeds,
+        pictures=list(pictures),
         cache_salt=query.serving.cache_salt,
         priority=query.serving.priority,
         adapter=query.serving.adapter_digest,

@@ -13,6 +13,7 @@ from splitserve.frontend.call import Call
 from splitserve.frontend.catalog import NO_MODEL, Catalog, ServedModel
 from splitserve.frontend.control import Control
 from splitserve.frontend.errors import RequestError, UnavailableError
+from splitserve.frontend.images.loader import ImageLoader
 from splitserve.frontend.intake import Intake, Job
 from splitserve.frontend.metrics import Metrics, RequestMetrics
 from splitserve.frontend.pairing import Site
@@ -54,6 +55,7 @@ class Frontend:
         self.weights = WeightUpdates(self.pool, self.control)
         self.adapters = Adapters(self.pool)
         self.sessions = Sessions(self.pool, self._trusted_links)
+        self.images = ImageLoader()
         self.refusal: str | None = None  # why new work is refused
         self.served_model_name: str | None = None  # a service's own, which beats its workers'
         self.num_open_calls = 0
@@ -156,6 +158,7 @@ class Frontend:
         await self.pool.close()
         self.catalog.close()
         self._intake.close()
+        self.images.close()
 
     async def _prepare(
         self, queries: Sequence[Query], turns: Turns | None, *, limits_totals: bool
@@ -168,6 +171,7 @@ class Frontend:
         queries, model, limits = await self._choose_weights(queries, home, wants_canary=wants_canary)
         self._raise_if_failed()
         try:
+            queries = await self.images.load(queries, model, limits_totals=limits_totals)
             jobs = await self._intake.take(queries, model, limits, limits_totals=limits_totals)
         except RequestError:
             self.trials.on_invalid_request(wants_canary=wants_canary)

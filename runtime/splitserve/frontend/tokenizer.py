@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import json
 import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,10 @@ class Tokenizer:
             with tempfile.TemporaryDirectory(prefix="splitserve-tokenizer-") as folder:
                 for name, content in files.items():
                     (Path(folder) / Path(name).name).write_bytes(content)
+                # The processor's, in older checkpoints. The tokenizer's own may know nothing of images.
+                if "chat_template.json" in files and "chat_template.jinja" not in files:
+                    template = json.loads(files["chat_template.json"])["chat_template"]
+                    (Path(folder) / "chat_template.jinja").write_bytes(template.encode())
                 auto = import_auto_tokenizer()
                 return cls(auto.from_pretrained(folder, local_files_only=True, trust_remote_code=False))
         except Exception as error:  # transformers and tokenizers raise every kind for a damaged file

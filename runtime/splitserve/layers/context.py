@@ -66,6 +66,7 @@ class StepContext:
     groups: tuple[Any, ...]  # what each group's layers have planned
     caches: Mapping[nn.Module, LayerCache]
     adapters: StepAdapters | None = None
+    rotation: tuple[Tensor, Tensor] | None = None  # for `GridAttention`
 
     def after_attention(self, last_tokens_only: bool) -> "StepContext":
         """For the layers that may see one token of each entry."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from splitserve.loading.quantization import Recipe
+from splitserve.quiet import quiet_import
 from splitserve_kernels.quantized import Quantized
 from splitserve_kernels.quantized_linear_twin import round_rows
 
@@ -52,11 +52,7 @@ def _by_torchao(weight: Tensor, config: Any) -> Any:
 
 @functools.cache
 def _torchao() -> Any:
-    """It takes seconds to import, and then warns about kernels of its own, which are not used here."""
-    previous_level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
+    """It takes seconds to import."""
+    with quiet_import():
         import torchao.quantization
-    finally:
-        logging.disable(previous_level)
     return torchao.quantization

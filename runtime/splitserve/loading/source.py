@@ -10,7 +10,7 @@ from splitserve.errors import StartupError
 from splitserve.loading.hub import HubRepository
 from splitserve.loading.snapshot import Remote, Snapshot
 
-SETTINGS_FILES = ("config.json", "generation_config.json")
+SETTINGS_FILES = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 # All that a frontend may need, and nothing that could run as code.
 TOKENIZER_FILES = (
     *SETTINGS_FILES,

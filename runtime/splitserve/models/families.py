@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.weights import allocate
-from splitserve.models import bert, deepseek, gemma, gpt2, headless, llama, mixtures, t5
+from splitserve.models import bert, deepseek, gemma, gpt2, headless, idefics, llama, mixtures, qwen_vl, t5
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 from splitserve.models.foreign import ForeignDecoder, is_foreign_decoder
@@ -19,11 +19,14 @@ FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "Gemma3ForCausalLM": gemma.gemma3,
     "Gemma3ForConditionalGeneration": gemma.gemma3,
     "GPT2LMHeadModel": gpt2.Gpt2,
+    "Idefics3ForConditionalGeneration": idefics.Idefics3,
     "LlamaForCausalLM": llama.llama,
     "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": mixtures.Mixtral,
     "Phi3ForCausalLM": llama.phi3,
     "Qwen2ForCausalLM": llama.qwen2,
+    "Qwen2VLForConditionalGeneration": qwen_vl.qwen2_vl,
+    "Qwen2_5_VLForConditionalGeneration": qwen_vl.qwen2_5_vl,
     "Qwen3ForCausalLM": llama.qwen3,
     "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
     "T5ForConditionalGeneration": t5.T5,

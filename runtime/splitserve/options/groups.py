@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from splitserve.errors import OptionError
 from splitserve.options.adapters import AdapterOptions
+from splitserve.options.media import check_media_options
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
@@ -91,6 +92,9 @@ class RunnerOptions:
         "Default: four windows in each context length, and at least 0.15.",
     )
     disable_hybrid_swa_memory: bool = option(False, "Keep the KV of sliding layers for all tokens, as for full ones.")
+    max_image_tokens: Count | None = option(
+        None, "For Qwen-VL, the tokens to which a larger image is scaled down. Fewer leave more memory for KV."
+    )
     attention_backend: AttentionBackend | None = option(
         None,
         "The attention kernels. Default: the fastest on the device. `cudnn` prefills, and leaves decode to triton. "
@@ -237,6 +241,22 @@ class FrontendOptions:
     reasoning_parser: ReasoningParser | None = option(
         None, "The format of the model's reasoning. Default: the one in its chat template, if any."
     )
+    allowed_media_hosts: tuple[str, ...] = option(
+        (), "The only hosts, as HOST or HOST:PORT, that images are fetched from. Default: any with a public address."
+    )
+    allowed_local_media_path: str | None = option(None, "A folder whose images a request may name. Default: none.")
+    max_image_bytes: Count = option(20 * 2**20, "The size of the largest image file.")
+    max_image_pixels: Annotated[int, Meta(ge=1, le=80_000_000)] = option(
+        2**25, "The most pixels in an image, before it is resized."
+    )
+    image_fetch_timeout: Seconds = option(10.0, "Seconds that an image's download may take, with its redirects.")
+    mm_process_config: str = option(
+        "{}", 'Settings that replace those of preprocessor_config.json, as {"image": {...}}.', is_json=True
+    )
+    limit_mm_data_per_request: str = option("{}", 'The most images in a prompt, as {"image": 4}.', is_json=True)
+
+    def __post_init__(self) -> None:
+        check_media_options(self.allowed_media_hosts, self.mm_process_config, self.limit_mm_data_per_request)
 
 
 @dataclass(frozen=True)

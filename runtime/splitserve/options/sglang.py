@@ -16,6 +16,7 @@ IMPLEMENTED = """
     enable-hierarchical-cache hicache-ratio hicache-size hicache-write-policy hicache-storage-backend
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     swa-full-tokens-ratio disable-hybrid-swa-memory
+    mm-process-config limit-mm-data-per-request
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
     device base-gpu-id mem-fraction-static max-total-tokens page-size attention-backend prefill-attention-backend
     decode-attention-backend disable-cuda-graph disable-decode-cuda-graph cuda-graph-max-bs cuda-graph-max-bs-decode
@@ -35,6 +36,7 @@ ALWAYS_ON = """
     enable-priority-scheduling disable-priority-preemption enable-return-hidden-states sleep-on-idle skip-server-warmup
     disaggregation-decode-enable-radix-cache prefill-round-robin-balance disable-outlines-disk-cache
     enable-ssl-refresh
+    enable-multimodal enable-prefix-mm-cache disable-fast-image-processor
 """
 
 IGNORED = {
@@ -112,10 +114,10 @@ IGNORED = {
         enable-linear-replayssm linear-replayssm-cache-len= enable-linear-replayssm-spec enable-gdn-replayssm-spec
         enable-scattered-sconv
     """,
-    "it tunes media input, which is not supported": """
-        mm-attention-backend= enable-broadcast-mm-inputs-process enable-prefix-mm-cache mm-enable-dp-encoder
-        mm-process-config= mm-processor-worker-num= mm-io-worker-num= limit-mm-data-per-request= enable-mm-global-cache
-        disable-fast-image-processor mm-feature-transport= keep-mm-feature-on-device asr-max-buffer-seconds=
+    "it tunes SGLang's handling of media": """
+        mm-attention-backend= enable-broadcast-mm-inputs-process mm-enable-dp-encoder
+        mm-processor-worker-num= mm-io-worker-num= enable-mm-global-cache
+        mm-feature-transport= keep-mm-feature-on-device asr-max-buffer-seconds=
         asr-max-concurrent-sessions= enable-precise-embedding-interpolation encoder-transfer-backend=
         encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder
     """,
@@ -166,7 +168,7 @@ REFUSED = {
         speculative-algorithm= speculative-draft-model-path= speculative-draft-model= decoupled-spec-role=null
         speculative-accept-threshold-single=1 speculative-accept-threshold-acc=1
     """,
-    "media input": "enable-multimodal encoder-only language-only encoder-urls... encoder-register-urls...",
+    "encoders on workers of their own": "encoder-only language-only encoder-urls... encoder-register-urls...",
     "other KV caches than that of --enable-hierarchical-cache": """
         enable-lmcache enable-flexkv disaggregation-decode-enable-offload-kvcache
     """,

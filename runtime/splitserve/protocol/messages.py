@@ -87,6 +87,20 @@ class PooledPrompt(Value, frozen=True, kw_only=True):
     """Asks for the prompt's vector, and for no token. A model that pools takes no other request."""
 
     num_second_tokens: int = 0  # at its end, if it is a pair of texts
+class Picture(Value, frozen=True, kw_only=True):
+    """What a vision encoder takes at once: an image or one tile of it, resized. It stands for a grid of tokens."""
+
+    position: int  # of its first token, within the prompt
+    rows: int
+    columns: int
+    pixels: bytes  # [channel, y, x], a byte each
+    gains: tuple[float, float, float] = (1.0, 1.0, 1.0)  # by channel; the encoder gets byte x gain + offset
+    offsets: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    digest: bytes  # the SHA-256 of all but its position
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.columns
 
 
 class GenerationRequest(Value, frozen=True, kw_only=True):
@@ -103,6 +117,7 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share KV only if their salts are equal
     priority: int = 0  # higher is admitted sooner
     adapter: str = ""  # the digest of its content; only for an engine that says it holds it
+    pictures: list[Picture] = []  # in the order of their positions
     pooled: PooledPrompt | None = None
 
     @property
@@ -112,9 +127,10 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
 
     def count_extra_bytes(self) -> int:
         """The packed size of what can be large, apart from the token ids."""
+        num_bytes = len(self.prompt_embeds) + sum(len(picture.pixels) for picture in self.pictures)
         if not (self.shaping or self.inspection or self.cache_salt):
-            return len(self.prompt_embeds)
-        return len(self.prompt_embeds) + len(msgspec.msgpack.encode((self.shaping, self.inspection, self.cache_salt)))
+            return num_bytes
+        return num_bytes + len(msgspec.msgpack.encode((self.shaping, self.inspection, self.cache_salt)))
 
 
 # Frontend to engine. An engine tells frontends apart by their ZMQ identity.
@@ -207,6 +223,18 @@ class PoolingInfo(Value, frozen=True, kw_only=True):
     problem_type: str = ""  # as in config.json
     ranks_by_sigmoid: bool = False
     padding_id: int | None = None  # it reads the last token that is not this one
+class VisionInfo(Value, frozen=True, kw_only=True):
+    """The pictures that a model takes."""
+
+    image_token_id: int
+    token_side: int  # in pixels
+    patches_per_token: int
+    max_picture_tokens: int
+    tile_side: int = 0  # in pixels, if every picture is a square of one size
+
+    def pixels_for(self, num_tokens: int) -> int:
+        """Along one side."""
+        return self.tile_side or num_tokens * self.token_side
 
 
 class ModelInfo(Value, frozen=True, kw_only=True):
@@ -222,6 +250,7 @@ class ModelInfo(Value, frozen=True, kw_only=True):
     weight_version: str = "default"  # a label of the user's choosing
     is_encoder_decoder: bool = False  # its answer does not continue its prompt
     pooling: PoolingInfo | None = None
+    vision: VisionInfo | None = None
 
 
 class NamedAdapter(Value, frozen=True):

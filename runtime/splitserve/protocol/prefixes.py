@@ -6,12 +6,14 @@ only steer requests. A collision costs a cache miss, since an engine's own cache
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 
 import xxhash
 
-from splitserve.protocol.messages import GenerationRequest
+from splitserve.protocol.messages import GenerationRequest, Picture
 
 BLOCK_TOKENS = 64
+DIGEST_TOKENS = 8  # whose ids take as many bytes as a SHA-256
 
 
 def namespace_of(request: GenerationRequest) -> bytes:
@@ -22,6 +24,21 @@ def namespace_of(request: GenerationRequest) -> bytes:
     digest = hashlib.sha256(hashlib.sha256(request.cache_salt.encode()).digest())
     digest.update(request.prompt_embeds)
     return digest.digest() + request.adapter.encode()
+
+
+def key_ids_of(token_ids: "array[int]", pictures: Sequence[Picture]) -> "array[int]":
+    """The ids by which caches know a sequence. Where a picture begins, a digest replaces an aligned run of them.
+
+    So the pages before a picture are shared, and the first page that has any of it has the whole digest in its key.
+    """
+    key_ids = token_ids[:]
+    for picture in pictures:
+        index, offset = divmod(picture.position, DIGEST_TOKENS)
+        run = slice(index * DIGEST_TOKENS, (index + 1) * DIGEST_TOKENS)
+        if run.stop <= len(key_ids):  # until then it is in no full page
+            digest = hashlib.sha256(key_ids[run].tobytes() + bytes([offset]) + picture.digest)
+            key_ids[run] = array("I", digest.digest())
+    return key_ids
 
 
 def marks_of(namespace: bytes, token_ids: "array[int]", blocks: range) -> list[int]:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from splitserve.options.groups import RoutingPolicy
 from splitserve.protocol.messages import GenerationRequest
-from splitserve.protocol.prefixes import BLOCK_TOKENS, marks_of, namespace_of
+from splitserve.protocol.prefixes import BLOCK_TOKENS, key_ids_of, marks_of, namespace_of
 from splitserve.routing.link import EngineLink
 
 COST_OF_REQUEST = 256  # in prompt tokens to compute; docs/routing.md says how it was chosen
@@ -30,7 +30,7 @@ class Prompt:
         if request.prompt_embeds:  # hashing them could hold up every stream, and they are rarely sent twice
             return []
         num_usable_tokens = (request.inspection and request.inspection.prompt_position) or self._num_tokens
-        token_ids = array("I", request.prompt_ids + request.output_ids)
+        token_ids = key_ids_of(array("I", request.prompt_ids + request.output_ids), request.pictures)
         return marks_of(namespace_of(request), token_ids, range(num_usable_tokens // BLOCK_TOKENS))[::-1]
 
 

@@ -28,6 +28,7 @@ class AdapterReader:
 
     def __init__(self, model: Decoder, options: AdapterOptions, download_dir: str | None) -> None:
         self._download_dir = download_dir
+        self._own_name = model.own_name
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
         self._num_slots = options.max_loras_per_batch
         stored = {source: read_adapter(source.lora_path, source.revision, download_dir) for source in options.sources}
@@ -54,6 +55,7 @@ class AdapterReader:
         return blocks_for(rank) * self._layout.block_size * self._dtype.itemsize
 
     def _pack(self, stored: StoredAdapter, path: str) -> Adapter:
+        stored = StoredAdapter({self._own_name(name) or name: each for name, each in stored.factors.items()})
         self._check_fit(stored, path)
         packed = self._layout.pack(stored.factors, self._dtype, pins=self._device.type == "cuda")
         # In a batch, one adapter's weights are multiplied by the others' zeros.

@@ -34,10 +34,14 @@ class PendingExtraStep:
 
 @torch.inference_mode()
 def run_extra_step(
-    forward: Forward, graph: StepGraph | None, layout: StepLayout, entries: Sequence[ExtraEntry]
+    forward: Forward,
+    graph: StepGraph | None,
+    layout: StepLayout,
+    entries: Sequence[ExtraEntry],
+    pictures: Sequence[Embeds],
 ) -> PendingExtraStep:
     device = forward.pool.device
-    embeds = [_embeds(entry, device) for entry in entries if _has_embeds(entry)]
+    embeds = [*pictures, *(_embeds(entry, device) for entry in entries if _has_embeds(entry))]
     inspected = [entry for entry in entries if inspected_positions(entry)]
     graph = None if embeds or inspected else graph
     if graph is None:

@@ -9,6 +9,7 @@ import torch
 from splitserve.layers.context import StepContext
 from splitserve.models.decoder import Decoder
 from splitserve.runner.adapters import RowAdapters
+from splitserve.runner.grids import RowGrids
 from splitserve.runner.kv_pool import KvPool
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Rows
 from splitserve_kernels.suite import Kernels
@@ -35,9 +36,10 @@ class Forward:
     rows: Rows
     pool: KvPool
     adapters: RowAdapters | None = None
+    grids: RowGrids | None = None
 
-    def __call__(self, entries: Entries) -> torch.Tensor:
-        computed = self.compute(entries)
+    def __call__(self, entries: Entries, embeds: Sequence[Embeds] = ()) -> torch.Tensor:
+        computed = self.compute(entries, embeds)
         return self.draw(computed.context.batch, computed.logits)
 
     @torch.inference_mode()
@@ -45,7 +47,8 @@ class Forward:
         batch = self.kernels.prepare_batch(entries, self.rows)
         groups = tuple(self._plan_attention(batch, group) for group in range(len(self.pool.groups)))
         adapters = None if self.adapters is None else self.adapters.for_step(batch)
-        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters)
+        rotation = None if self.grids is None else self.grids.rotation(batch)
+        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters, rotation)
         hidden = self.model.embed_tokens(batch.token_ids)
         for first_token, values in embeds:
             hidden[first_token : first_token + len(values)] = values

@@ -11,6 +11,7 @@ from splitserve.runner.layout import StepLayout
 from splitserve.runner.prompt_encoding import encode_prompts
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.staging import PendingTokens
+from splitserve.runner.vision import Vision
 from splitserve.scheduler.step import Capacity, PendingStep, StepPlan
 
 
@@ -21,17 +22,19 @@ class ModelRunner:
     extra_rows: ExtraRows
     forward: Forward
     graphs: StepGraphs
+    vision: Vision | None = None
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
         if isinstance(model := self.forward.model, EncoderDecoder):
             encode_prompts(model, self.forward, plan.setups)
         layout = StepLayout.of(plan)
-        graph = self.graphs.find(layout.size)
+        pictures = self.vision.prepare(plan, layout) if self.vision else ()
+        graph = None if pictures else self.graphs.find(layout.size)
         if extra_entries := self.extra_rows.entries_in(plan, layout):
-            return run_extra_step(self.forward, graph, layout, extra_entries)
+            return run_extra_step(self.forward, graph, layout, extra_entries, pictures)
         if graph is None:
-            sampled = self.forward(layout.upload(self.forward.pool.device))
+            sampled = self.forward(layout.upload(self.forward.pool.device), pictures)
         else:
             graph.compute(layout)
             sampled = graph.draw()

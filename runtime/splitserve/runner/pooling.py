@@ -1,7 +1,7 @@
 """The runners of models that answer a prompt with one vector."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -41,7 +41,7 @@ class PendingVectors:
 class PoolingRunner(ModelRunner):
     """A prompt is computed as for generation, in chunks and after any cached prefix."""
 
-    pooler: Pooler
+    pooler: Pooler = field(kw_only=True)
 
     @classmethod
     def of(cls, capacity: Capacity, rows: DeviceRows, forward: Forward, pooling: Pooling) -> Self:
@@ -51,7 +51,7 @@ class PoolingRunner(ModelRunner):
         # The cache has a prefix's KV, but not its hidden states.
         skips_prefixes = capacity.skips_prefixes and not pooler.needs_every_token
         capacity = replace(capacity, pools=True, skips_prefixes=skips_prefixes)
-        return cls(capacity, rows, ExtraRows(), forward, StepGraphs(), pooler)
+        return cls(capacity, rows, ExtraRows(), forward, StepGraphs(), pooler=pooler)
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:

@@ -21,6 +21,7 @@ from splitserve.loading.pooling import Pooling
 from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
 from splitserve.models.encoder_decoder import EncoderDecoder
+from splitserve.models.vision import VisionDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.options.adapters import AdapterOptions
 from splitserve.protocol.calls import MemoryUsage
@@ -41,6 +42,7 @@ from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.rows import DeviceRows
+from splitserve.runner.vision import Vision, vision_of
 from splitserve.scheduler.step import Capacity, Runner
 from splitserve.transfer.memory import PageMemory
 from splitserve_kernels.suite import Kernels
@@ -105,6 +107,7 @@ def start_runner(
         weight_version=model.weight_version,
         is_encoder_decoder=isinstance(decoder, EncoderDecoder),
         pooling=config.pooling.info if config.pooling else None,
+        vision=runner.capacity.vision,
     )
     if config.pooling:
         logger.info("Each prompt gives %d values, by: %s", config.pooling.info.size, config.pooling.description)
@@ -141,6 +144,8 @@ class RunnerBuilder:
         self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
         budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
         self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
+        self._limits = dataclasses.replace(self._limits, vision=vision_of(model, options))
+        self._vision = Vision(model, self._limits) if isinstance(model, VisionDecoder) else None
 
     @functools.cached_property
     def _sizes(self) -> PoolSizes:
@@ -183,16 +188,20 @@ class RunnerBuilder:
         num_sliding_pages = self._sizes.sliding_pages_for(num_pages)
         pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
-        forward = Forward(self._model, self._kernels, rows.columns, pool)
+        forward = Forward(
+            self._model, self._kernels, rows.columns, pool, grids=self._vision.grids if self._vision else None
+        )
         capacity = dataclasses.replace(limits, groups=pool.groups)
         if self._pooling:
             return PoolingRunner.of(capacity, rows, forward, self._pooling)
-        return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs())
+        return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
 
     def _num_pages(self) -> int:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
+        encoder_bytes = self._vision.peak_bytes() if self._vision else 0
         memory = device_memory(self._device)
+        memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)
         weight_bytes = self.weight_bytes
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
@@ -203,6 +212,7 @@ class RunnerBuilder:
                 f"no memory is left for KV on {self._device}: of {memory.total_bytes / GIB:.2f} GiB, "
                 f"{memory.free_bytes / GIB:.2f} are free, the weights hold {weight_bytes / GIB:.2f} and a step needs "
                 f"{step_bytes / GIB:.2f}; raise --mem-fraction-static or the memory, or lower --chunked-prefill-size"
+                + (f". Another {encoder_bytes / GIB:.2f} GiB are set aside for images" if encoder_bytes else "")
             )
         # A tiny model would otherwise get more pages than is worth the scheduler's bookkeeping.
         max_tokens = options.max_total_tokens or limits.num_rows * limits.context_length

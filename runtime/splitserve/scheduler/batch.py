@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
+from splitserve.scheduler.pictures import Placement
 from splitserve.scheduler.request import Request
 from splitserve.scheduler.step import Capacity, PageGrant, RowSetup, StepPlan
 
@@ -15,6 +16,7 @@ class Batch:
         self.lengths: list[int] = []  # each request's computed tokens after this step
         self.prefilling: list[Request] = []  # those that begin, or compute more than one token
         self.num_prefill_tokens = 0
+        self.placements: list[Placement] = []
         self._num_steady = 0
         self._page_size = capacity.page_size
         self._rows: list[int] = []
@@ -61,6 +63,7 @@ class Batch:
                     seat.extras,
                     seat.adapter,
                     request.num_prompt_tokens,
+                    request.pictures,
                 )
             )
         for group, first_index in enumerate(request.num_granted_pages or [0] * len(page_tables)):
@@ -82,4 +85,4 @@ class Batch:
         self.num_free_tokens -= num_tokens
 
     def to_plan(self) -> StepPlan:
-        return StepPlan(self._setups, self._grants, self._rows, self._num_new_tokens, self.lengths)
+        return StepPlan(self._setups, self._grants, self._rows, self._num_new_tokens, self.lengths, self.placements)

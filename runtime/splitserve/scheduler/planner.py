@@ -11,6 +11,7 @@ from splitserve.cache.kv import KvCache
 from splitserve.protocol.messages import CachedTokens
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
+from splitserve.scheduler.pictures import PictureBudget
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.seats import Seats
 from splitserve.scheduler.tiers import Tiers
@@ -29,6 +30,7 @@ class Planner:
         transfers: Transfers,
         tiers: Tiers,
         counters: Counters,
+        pictures: PictureBudget,
     ) -> None:
         self._cache = cache
         self._seats = seats
@@ -36,6 +38,7 @@ class Planner:
         self._transfers = transfers
         self._tiers = tiers
         self._counters = counters
+        self._pictures = pictures
         self._running: dict[Request, None] = {}  # oldest first
         self._loading: dict[Request, None] = {}  # seated, and waiting for their KV or to be taken over
 
@@ -97,7 +100,10 @@ class Planner:
 
     def _add(self, batch: Batch, request: Request) -> None:
         if num_tokens := self._seats.reach(request, min(request.num_due_tokens, batch.num_free_tokens)):
-            batch.add(request, num_tokens)
+            positions = range(request.num_scheduled_tokens, request.num_scheduled_tokens + num_tokens)
+            item = len(batch.requests)
+            if num_tokens := self._pictures.place(request.pictures, positions, batch.number, item, batch.placements):
+                batch.add(request, num_tokens)
         elif request.transfer is Direction.COPY:
             self._transfers.cancel(request, "there is no room to keep its sliding window any longer")
 
@@ -142,8 +148,8 @@ class Planner:
             end = start + max((len(token_ids) - start) // (2 * page_size), 1) * page_size
             if (
                 end <= min(max_cached_tokens, len(other.token_ids))
-                and other.token_ids[end - 1] == token_ids[end - 1]  # spares most of them the copies below
-                and (other.namespace, other.token_ids[:end]) == (namespace, token_ids[:end])
+                and other.key_ids[end - 1] == token_ids[end - 1]  # spares most of them the copies below
+                and (other.namespace, other.key_ids[:end]) == (namespace, token_ids[:end])
                 and self._cache.count_cached_tokens(request.cache_key) < end
             ):
                 return True

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from splitserve.cache.kv import Allocation, CacheKey
 from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords, Submit
-from splitserve.protocol.prefixes import namespace_of
+from splitserve.protocol.prefixes import key_ids_of, namespace_of
 from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.step import RowExtras
@@ -49,6 +49,9 @@ class Request:
         self.priority = inputs.priority
         self.handoff = submit.handoff
         self.namespace = namespace_of(inputs)
+        self.pictures = inputs.pictures
+        self.num_pixel_bytes = sum(len(picture.pixels) for picture in self.pictures)
+        self._key_ids = array("I")
         self.record_bytes = record_bytes  # of one position; 0 with no inspection
         self.guide: Guide | None = None
         self.adapter: Adapter | None = None
@@ -104,10 +107,19 @@ class Request:
         return self.guide is None and bool(self.shaping and (self.shaping.grammar or self.shaping.processor))
 
     @property
+    def key_ids(self) -> "array[int]":
+        """Its tokens as caches know them."""
+        if not self.pictures:
+            return self.token_ids
+        if len(self._key_ids) != len(self.token_ids):
+            self._key_ids = key_ids_of(self.token_ids, self.pictures)
+        return self._key_ids
+
+    @property
     def cache_key(self) -> CacheKey:
         """A position's sample or record comes from the logits of the token before it, so that one must be computed."""
         first_position = self._inspection and self._inspection.prompt_position
-        return CacheKey(self.namespace, self.token_ids, (first_position or len(self.token_ids)) - 1)
+        return CacheKey(self.namespace, self.key_ids, (first_position or len(self.token_ids)) - 1)
 
     @property
     def extras(self) -> RowExtras | None:

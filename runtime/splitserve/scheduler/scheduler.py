@@ -15,6 +15,7 @@ from splitserve.scheduler.adapters import AdapterSlots
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.guides import Guides, Prepared, Refusal
+from splitserve.scheduler.pictures import PictureBudget
 from splitserve.scheduler.planner import Planner
 from splitserve.scheduler.policies import policy_named
 from splitserve.scheduler.request import Direction, Request, RequestKey
@@ -44,10 +45,7 @@ class Scheduler:
         self.cache = cache_for(*sizes, reuse_prefixes=capacity.skips_prefixes and not options.disable_radix_cache)
         self.tiers = make_tiers(self.cache)
         pool_tokens = self.cache.num_pages * capacity.page_size
-        has_encoder = any(isinstance(group.kind, CrossAttention) for group in capacity.groups)
-        self.limits = RequestLimits(
-            model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens, has_encoder, capacity.pools
-        )
+        self.limits = RequestLimits.of(model, capacity, pool_tokens)
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
         self.adapters = AdapterSlots(capacity.num_adapter_slots)
@@ -56,7 +54,10 @@ class Scheduler:
         self._transfers = transfers
         self._guides = guides
         self._seats = Seats(capacity.num_rows, self.cache, self.adapters)
-        self._planner = Planner(self.cache, self._seats, self.waiting, transfers, self.tiers, self.counters)
+        self._pictures = PictureBudget(capacity.vision, capacity.max_step_tokens)
+        self._planner = Planner(
+            self.cache, self._seats, self.waiting, transfers, self.tiers, self.counters, self._pictures
+        )
         self._requests: dict[RequestKey, Request] = {}
         self._in_flight: deque[Batch] = deque()
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
@@ -220,6 +221,7 @@ class Scheduler:
     def flush(self, kv_fingerprint: str | None = None) -> None:
         """Forget all cached KV but what is in storage. A fingerprint is that of new weights."""
         self.cache.flush()
+        self._pictures.flush()
         self.tiers.flush(kv_fingerprint)
 
     def check_idle(self) -> None:

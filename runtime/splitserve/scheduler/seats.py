@@ -87,7 +87,7 @@ class Seats:
         """Offer a request's KV to later steps. They run in order, so KV that is still in flight is as good as there."""
         assert request.seat is not None
         num_tokens = min(request.num_scheduled_tokens, len(request.token_ids))
-        self._cache.publish(request.seat.allocation, request.token_ids, num_tokens)
+        self._cache.publish(request.seat.allocation, request.key_ids, num_tokens)
 
     def give_up(self, request: Request) -> None:
         """The request gets no more steps in its seat, if it has one. The seat is freed once nothing touches it."""
@@ -123,4 +123,4 @@ class Seats:
     def _slide(self, request: Request, num_tokens: int) -> None:
         assert request.seat is not None
         if request.transfer is not Direction.COPY:  # which reads the window as it was
-            self._cache.slide(request.seat.allocation, request.token_ids, num_tokens)
+            self._cache.slide(request.seat.allocation, request.key_ids, num_tokens)

@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from splitserve.cache.groups import CacheGroup
-from splitserve.protocol.messages import Inspection, PromptRecords, Sampling, Shaping
+from splitserve.protocol.messages import Inspection, Picture, PromptRecords, Sampling, Shaping, VisionInfo
 from splitserve.scheduler.adapters import SlottedAdapter
 from splitserve.scheduler.guides import Guide
+from splitserve.scheduler.pictures import Placement
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Capacity:
     num_adapter_slots: int = 0
     pools: bool = False  # it gives vectors, and its tokens mean nothing
     skips_prefixes: bool = True  # a prompt's first tokens need no step if their KV is cached
+    vision: VisionInfo | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class RowSetup(NamedTuple):
     extras: RowExtras | None = None
     adapter: SlottedAdapter | None = None  # the runner fills the slot, unless it has that adapter there
     num_prompt_tokens: int = 0
+    pictures: Sequence[Picture] = ()
 
 
 class PageGrant(NamedTuple):
@@ -71,13 +74,14 @@ class PageGrant(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """One forward pass, after its setups and grants. The last three fields have one item per entry."""
+    """One forward pass, after its setups and grants. `rows` and the two fields after it have one item per entry."""
 
     setups: Sequence[RowSetup]
     grants: Sequence[PageGrant]
     rows: Sequence[int]  # not empty, in any order
     num_new_tokens: Sequence[int]
     max_lengths: Sequence[int]  # at least the row's computed tokens after this step; exactly, if it has extras
+    placements: Sequence[Placement] = ()
 
 
 @dataclass(frozen=True, slots=True)

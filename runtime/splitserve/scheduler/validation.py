@@ -4,11 +4,16 @@ import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
+from splitserve.cache.groups import CrossAttention
+from splitserve.protocol.messages import ModelInfo
+from splitserve.scheduler.step import Capacity
 
 import numpy as np
 
-from splitserve.protocol.messages import GenerationRequest, Inspection, Sampling, Shaping, Submit
+from splitserve.protocol.messages import GenerationRequest, Inspection, Sampling, Shaping, Submit, VisionInfo
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_RECORDS_BYTES, MAX_TOP_LOGPROBS, record_type
+from splitserve.scheduler.pictures import find_flaw
 from splitserve.scheduler.request import Request
 
 MAX_LOGIT_BIAS = 1e9
@@ -27,6 +32,13 @@ class RequestLimits:
     max_total_tokens: int
     has_encoder: bool = False
     pools: bool = False
+    vision: VisionInfo | None = None
+
+    @classmethod
+    def of(cls, model: ModelInfo, capacity: Capacity, pool_tokens: int) -> Self:
+        sizes = model.vocab_size, model.hidden_size, capacity.context_length, pool_tokens
+        has_encoder = any(isinstance(group.kind, CrossAttention) for group in capacity.groups)
+        return cls(*sizes, has_encoder, capacity.pools, capacity.vision)
 
 
 def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> Request:
@@ -44,6 +56,8 @@ def checked_request(frontend: bytes, submit: Submit, limits: RequestLimits) -> R
         _check_shaping(inputs.shaping, limits.vocab_size)
     if inputs.prompt_embeds:
         _check_embeds(inputs, limits.hidden_size)
+    if inputs.pictures and (flaw := find_flaw(inputs.pictures, len(inputs.prompt_ids), limits.vision)):
+        raise InvalidRequestError(f"pictures: {flaw}")
     record_bytes = _checked_record_bytes(inputs.inspection, submit, limits) if inputs.inspection else 0
     # Prompts are long, so their ids are looked at one by one only when the packed form shows that one is wrong.
     try:

@@ -9,6 +9,7 @@ from splitserve.scheduler.policies import Policy
 from splitserve.scheduler.request import Request
 
 MAX_QUEUED_TOKENS = 2**27  # 512 MiB of ids
+MAX_QUEUED_PIXEL_BYTES = 4 * 2**30
 # Once so many have been admitted ahead of the oldest request, it goes next. So no priority or policy starves anyone.
 MAX_OVERTAKES = 16
 EXTRA_ROOM_FOR_RESUMED = 4096  # a full queue must not end an answer that a client is reading
@@ -19,6 +20,7 @@ class WaitingQueue:
 
     def __init__(self, max_requests: int, policy: Policy) -> None:
         self.num_tokens = 0
+        self._num_pixel_bytes = 0
         self._max_requests = max_requests
         self._policy = policy
         self._num_tokens_of: dict[Request, int] = {}  # on arrival; steps in flight may still add to a preempted one
@@ -43,7 +45,10 @@ class WaitingQueue:
 
     def has_room_for(self, request: Request) -> bool:
         max_requests = self._max_requests + EXTRA_ROOM_FOR_RESUMED * request.is_resumed
-        return len(self) < max_requests and self.num_tokens < MAX_QUEUED_TOKENS
+        has_room_for_pixels = (
+            self._num_pixel_bytes < MAX_QUEUED_PIXEL_BYTES or request.is_resumed or not request.pictures
+        )
+        return len(self) < max_requests and self.num_tokens < MAX_QUEUED_TOKENS and has_room_for_pixels
 
     def admit_only(self, may_pass: Callable[[Request], bool] | None) -> None:
         """Hold all other requests back, until this is called with None."""
@@ -68,6 +73,7 @@ class WaitingQueue:
     def park(self, request: Request) -> None:
         self._num_tokens_of[request] = len(request.token_ids)
         self.num_tokens += len(request.token_ids)
+        self._num_pixel_bytes += request.num_pixel_bytes
 
     def line_up(self, request: Request) -> None:
         """Put a parked request at the end of the line. One that is in line keeps its place."""
@@ -94,6 +100,7 @@ class WaitingQueue:
         self.discard(request)
 
     def discard(self, request: Request) -> None:
+        self._num_pixel_bytes -= request.num_pixel_bytes if request in self._num_tokens_of else 0
         self.num_tokens -= self._num_tokens_of.pop(request, 0)
         self._preempted.pop(request, None)
         self._resumed.pop(request, None)

@@ -13,6 +13,7 @@ import xxhash
 
 from splitserve.options import Role
 from splitserve.protocol.messages import Handoff, ModelInfo
+from splitserve.protocol.prefixes import key_ids_of
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.transfers import Ended, Lease, Ready, TransferEvent
 from splitserve.transfer.bootstrap import BootstrapServer
@@ -79,7 +80,8 @@ class PeerTransfers:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def _start(self, request: Request, handoff: Handoff, num_tokens: int) -> None:
-        tokens_digest = xxhash.xxh3_128_digest(request.namespace + request.token_ids[:num_tokens].tobytes())
+        key_ids = key_ids_of(request.token_ids[:num_tokens], request.pictures)
+        tokens_digest = xxhash.xxh3_128_digest(request.namespace + key_ids.tobytes())
         if handoff.is_move:  # the sender still writes to the page after those
             num_tokens -= num_tokens % self._local.copier.page_size
         on_ready = partial(self._post, Ready(request))

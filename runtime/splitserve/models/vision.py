@@ -1,0 +1,31 @@
+"""What the families that take images have in common."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from splitserve.layers.grid_rotary import GridRotary
+from splitserve.models.blueprint import Blueprint
+from splitserve.models.decoder import Decoder
+from splitserve.protocol.messages import VisionInfo
+
+
+class VisionDecoder(Decoder):
+    """A decoder, some of whose tokens get their embeddings from a picture."""
+
+    vision: VisionInfo
+    values_per_patch: int  # that the encoder holds at once, at most
+    grid_rotary: GridRotary | None = None
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """From [channel, y, x] to [token, channel], row after row."""
+        raise NotImplementedError
+
+
+def vision_tower(tower_type: Any, blueprint: Blueprint) -> nn.Module:
+    """One of transformers' own. It has no cache, so there is nothing in it for an engine to do better."""
+    config: PreTrainedConfig = copy.deepcopy(blueprint.config.vision_config)
+    tower: nn.Module = tower_type._from_config(config, dtype=blueprint.dtype, attn_implementation="sdpa")
+    return tower.requires_grad_(False).eval()

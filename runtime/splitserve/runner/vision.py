@@ -1,0 +1,81 @@
+"""Runs the vision encoder for a step, and says how much memory that takes."""
+
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from splitserve.errors import StartupError
+from splitserve.models.decoder import Decoder
+from splitserve.models.vision import VisionDecoder
+from splitserve.options import RunnerOptions
+from splitserve.protocol.messages import Picture, VisionInfo
+from splitserve.protocol.prefixes import DIGEST_TOKENS
+from splitserve.runner.forward import Embeds
+from splitserve.runner.grids import RowGrids
+from splitserve.runner.layout import StepLayout
+from splitserve.runner.staging import upload
+from splitserve.scheduler.pictures import Encoding, PictureBudget
+from splitserve.scheduler.step import Capacity, StepPlan
+
+PIXEL_COPIES = 4  # in float32, on their way into the encoder
+
+
+def vision_of(model: Decoder, options: RunnerOptions) -> VisionInfo | None:
+    """What the model takes, within the user's limit."""
+    vision = model.vision if isinstance(model, VisionDecoder) else None
+    if vision and options.page_size < DIGEST_TOKENS:
+        raise StartupError(f"--page-size: a model that takes images needs at least {DIGEST_TOKENS}, for their digests")
+    if options.max_image_tokens is None:
+        return vision
+    if vision is None:
+        raise StartupError("--max-image-tokens: this model takes no images")
+    if vision.tile_side:
+        raise StartupError("--max-image-tokens: this model's tiles have one size; get fewer with --mm-process-config")
+    return replace(vision, max_picture_tokens=min(options.max_image_tokens, vision.max_picture_tokens))
+
+
+class Vision:
+    def __init__(self, model: VisionDecoder, capacity: Capacity) -> None:
+        assert capacity.vision is not None
+        self._model, self._info, self._max_step_tokens = model, capacity.vision, capacity.max_step_tokens
+        self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
+        self._embeddings: WeakKeyDictionary[Encoding, torch.Tensor] = WeakKeyDictionary()
+        self.grids = RowGrids(model.grid_rotary, capacity.num_rows, self._device) if model.grid_rotary else None
+
+    def prepare(self, plan: StepPlan, layout: StepLayout) -> list[Embeds]:
+        if self.grids:
+            self.grids.update(plan.setups)
+        embeds = []
+        for item, offset, picture, tokens, encoding, is_new in plan.placements:
+            if is_new:
+                self._embeddings[encoding] = self._encode(picture)
+            first_token = int(layout.token_ends[layout.entry_of_item[item]]) - plan.num_new_tokens[item] + offset
+            embeds.append(Embeds(first_token, self._embeddings[encoding][tokens.start : tokens.stop]))
+        return embeds
+
+    def peak_bytes(self) -> int:
+        """Of the kept embeddings and the encoder's work on the largest picture: measured on a GPU, else estimated."""
+        info, num_tokens = self._info, self._info.max_picture_tokens
+        num_live_tokens = PictureBudget(info, self._max_step_tokens).max_live_tokens
+        kept_bytes = num_live_tokens * self._model.shape.width * self._dtype.itemsize
+        if self._device.type != "cuda":
+            num_values = info.patches_per_token * self._model.values_per_patch + PIXEL_COPIES * 3 * info.token_side**2
+            return kept_bytes + num_tokens * num_values * torch.float32.itemsize
+        rows = math.isqrt(num_tokens)
+        columns = -(-num_tokens // rows)
+        pixels = bytes(3 * info.pixels_for(rows) * info.pixels_for(columns))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        resting_bytes = torch.cuda.memory_reserved()
+        self._encode(Picture(position=0, rows=rows, columns=columns, pixels=pixels, digest=b""))
+        return kept_bytes + torch.cuda.max_memory_reserved() - resting_bytes
+
+    @torch.inference_mode()
+    def _encode(self, picture: Picture) -> torch.Tensor:
+        shape = 3, self._info.pixels_for(picture.rows), self._info.pixels_for(picture.columns)
+        pixels = upload(np.frombuffer(picture.pixels, np.uint8).reshape(shape).copy(), self._device)
+        gains, offsets = upload(np.array([picture.gains, picture.offsets], np.float32), self._device)[:, :, None, None]
+        return self._model.encode((pixels * gains).add_(offsets).to(self._dtype))
