@@ -200,7 +200,8 @@ def add_adapters(
     """
     num_tokens, (num_slots, max_blocks, num_parts, _, num_inputs) = len(inputs), weights.down.shape
     tiles = tiles or next(tiles for limit, tiles in TILES.items() if num_tokens <= limit)
-    block_stride, columns = weights.down.stride(1), triton.next_power_of_2(num_parts * RANK_BLOCK)
+    block_stride = weights.down.stride(1 if max_blocks > 1 else 0)  # a dimension of one may have any stride
+    columns = triton.next_power_of_2(num_parts * RANK_BLOCK)
     partials = inputs.new_empty(num_tokens, max_blocks, tiles.num_splits, num_parts, RANK_BLOCK, dtype=torch.float32)
     _shrink[(triton.cdiv(num_tokens, tiles.shrink_tokens), tiles.num_splits, num_slots * max_blocks)](
         inputs,

@@ -43,13 +43,21 @@ def test_adapters_of_different_ranks_and_targets_share_a_batch_and_take_turns_in
     assert bool(rig.scheduler.counters.num_graph_steps) == (device == "cuda")
 
 
-def test_adapters_work_in_bfloat16(tiny_model, adapters):
-    assert error_in_a_mixed_batch(rig_for(tiny_model, adapters, dtype="bfloat16"), tiny_model, adapters) < 0.1
+@pytest.mark.gpu
+def test_adapters_of_low_ranks_alone_get_slots_of_one_block(tiny_model, adapters):
+    low = {name: adapters[name] for name in ("small", "stabilised")}
+    assert error_in_a_mixed_batch(rig_for(tiny_model, low, "cuda"), tiny_model, low) < 1e-4
 
 
-def test_adapters_work_on_quantized_weights(tiny_model, adapters, tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_adapters_work_in_bfloat16(tiny_model, adapters, device):
+    assert error_in_a_mixed_batch(rig_for(tiny_model, adapters, device, dtype="bfloat16"), tiny_model, adapters) < 0.1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_adapters_work_on_quantized_weights(tiny_model, adapters, tmp_path, device):
     dequantized = dequantized_by_torchao(tiny_model, tmp_path / "model", "int8wo")
-    rig = rig_for(tiny_model, adapters, torchao_config="int8wo")
+    rig = rig_for(tiny_model, adapters, device, torchao_config="int8wo")
     assert error_in_a_mixed_batch(rig, dequantized, adapters) < 1e-4
 
 

@@ -27,3 +27,15 @@ def test_each_token_gets_its_own_adapter(layer, size, dtype):
 
     tolerance = 1e-4 if dtype == torch.float32 else 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(result.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_slots_of_one_block_of_ranks_lie_as_far_apart_as_larger_ones():
+    from splitserve_kernels.adapters import add_adapters
+
+    weights = random_slots(40, (24,), [1, 1, 1], torch.float16, DEVICE)
+    slots = torch.tensor([2, 0, -1, 1], dtype=torch.int32, device=DEVICE)
+    inputs, outputs = (torch.randn(len(slots), width, device=DEVICE).half() for width in (40, 24))
+    expected = adapters_twin.add_adapters(outputs.float(), inputs, weights, slots, False)
+    torch.testing.assert_close(
+        add_adapters(outputs, inputs, weights, slots, False).float(), expected, atol=0.01, rtol=0.01
+    )

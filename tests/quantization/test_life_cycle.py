@@ -14,7 +14,7 @@ from splitserve.errors import StartupError
 from splitserve.layers.quantized import quantized_views, tensors_of
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ModelOptions
-from splitserve.runner import startup
+from splitserve.runner import residence
 from splitserve.runner.memory import Memory
 from tiny_models import write_tiny_model
 
@@ -46,7 +46,7 @@ def test_a_model_that_fits_only_quantized_starts(settings, tmp_path, monkeypatch
         Checkpoint.fetch(ModelOptions(model_path, **settings)).load(torch.device("cpu"))
     assert free_bytes / 4 < memory.peak_bytes < free_bytes
 
-    monkeypatch.setattr(startup, "device_memory", lambda device: Memory(free_bytes, free_bytes))
+    monkeypatch.setattr(residence, "device_memory", lambda device: Memory(free_bytes, free_bytes))
     with pytest.raises(StartupError, match="the weights take"):
         start(model_path)
     assert free_bytes / 4 < start(model_path, **settings).memory.weight_bytes < free_bytes

@@ -6,6 +6,7 @@ is the KV fingerprint. A prompt that begins with `POISON` kills it.
 
 import os
 import resource
+import struct
 import sys
 import time
 import types
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from fake_runner import POISON, FakeRunner, fake_capacity, fake_model
 from splitserve.engine.main import main
+from splitserve.errors import StartupError
 from splitserve.protocol.calls import MemoryUsage
 
 
@@ -24,6 +26,7 @@ class GatedRunner(FakeRunner):
         self._gate = gate
         self._num_steps = 0
         self.seed_offset = 0
+        self.released = frozenset()
 
     def submit(self, plan):
         for index, setup in enumerate(plan.setups):
@@ -36,6 +39,7 @@ class GatedRunner(FakeRunner):
     def run_next(self):
         while self._is_held():
             time.sleep(0.01)
+        assert not self.released
         self._num_steps += 1
         super().run_next()
 
@@ -49,6 +53,8 @@ class GatedRunner(FakeRunner):
 class FakeWeights:
     """A checkpoint's name is its fingerprint, and a number that is added to every seed."""
 
+    max_upload_bytes = 4096
+
     def __init__(self, runner):
         self._runner = runner
 
@@ -59,6 +65,31 @@ class FakeWeights:
             return replace(info, model_fingerprint=fingerprint, kv_fingerprint=fingerprint)
 
         return install
+
+    def stage_upload(self, file):
+        """The number is the file's last value, in float32."""
+        return self.stage_from_disk(str(int(struct.unpack("<f", file.read_bytes()[-4:])[0])))
+
+
+class FakeSaver:
+    """It spoils the pages that it releases. While the model's folder has a file `full`, it can change nothing."""
+
+    def __init__(self, runner, folder):
+        self.released = frozenset()
+        self._runner, self._full = runner, folder / "full"
+
+    def release(self, tags):
+        self._change(self.released | set(tags))
+        for pool in self._runner.pools if "kv_cache" in tags else ():
+            pool[:] = -1
+
+    def resume(self, tags):
+        self._change(self.released - set(tags))
+
+    def _change(self, released):
+        if self._full.exists():
+            raise StartupError("the memory is full")
+        self.released = self._runner.released = released
 
 
 def start_runner(model, options, limits, adapters):
@@ -75,6 +106,7 @@ def start_runner(model, options, limits, adapters):
         weights=FakeWeights(runner),
         profiler=None,
         adapters=None,
+        saver=FakeSaver(runner, folder) if options.enable_memory_saver else None,
         memory=MemoryUsage(),
     )
 

@@ -15,6 +15,7 @@ from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
 from splitserve.protocol.records import record_type
 from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.device import select_device, select_kernels
+from splitserve.runner.residence import Residence
 from splitserve.runner.startup import RunnerBuilder
 from splitserve.scheduler.scheduler import Scheduler
 
@@ -26,7 +27,8 @@ class LogitRig:
         options = from_mapping(ServeOptions, {"model_path": model_path, "max_running_requests": 8} | settings)
         self.device = select_device(options.runner)
         checkpoint = Checkpoint.fetch(options.model)
-        model, _ = checkpoint.load(self.device)
+        self.residence = Residence(options.runner, self.device)
+        model, _ = self.residence.load(checkpoint)
         self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size
         kernels = kernels or select_kernels(options.runner, self.device, model)
         self._spare_row = options.scheduler.max_running_requests
@@ -35,7 +37,7 @@ class LogitRig:
         kernels = dataclasses.replace(kernels, sample=self._record_and_sample)
         reader = AdapterReader(model, options.adapters, None) if options.adapters.is_enabled else None
         sizes = checkpoint.config.context_length, options.runner, options.scheduler
-        builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots())
+        builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots(), self.residence)
         self.runner = builder.add_adapters(builder.build())
         self.guides = FakeGuides()
         self._model = SimpleNamespace(vocab_size=self.vocab_size, hidden_size=model.shape.width)

@@ -104,13 +104,25 @@ def test_a_queue_that_is_longer_than_the_host_tier_gets_all_its_hits():
     for prompt in prompts:
         ask(rig, prompt)
     rig.scheduler.flush()
-    rig.scheduler.is_paused = True
+    rig.scheduler.pauses.add("pause")
     answers = [rig.submit(prompt, 3) for prompt in prompts]
     while rig.tiers.run_job():
         rig.turn()
-    rig.scheduler.is_paused = False
+    rig.scheduler.pauses.clear()
     rig.run()
     assert [answer.cached_tokens.storage for answer in answers] == [32] * 8
+
+
+def test_the_tiers_tell_while_they_read_pages_that_no_request_holds():
+    rig = make_rig()
+    rig.submit(PROMPT, 3)
+    while not rig.scheduler.is_idle:
+        rig.turn()
+    rig.turn()
+    assert rig.scheduler.tiers.is_copying
+    while rig.tiers.run_job():
+        rig.turn()
+    assert not rig.scheduler.tiers.is_copying
 
 
 def test_a_chats_next_turn_mends_a_gap_in_the_store():

@@ -58,6 +58,16 @@ def control_routes(control: Control) -> APIRouter:
         await control.resume()
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
+    @routes.api_route("/release_memory_occupation", methods=GET_OR_POST)
+    async def release_memory_occupation(request: Request) -> Response:
+        await control.release_memory(await read_arguments(request))
+        return json_response(None)
+
+    @routes.api_route("/resume_memory_occupation", methods=GET_OR_POST)
+    async def resume_memory_occupation(request: Request) -> Response:
+        await control.resume_memory(await read_arguments(request))
+        return json_response(None)
+
     @routes.api_route("/slow_down", methods=GET_OR_POST)
     async def slow_down(request: Request) -> Response:
         await control.slow_down(await read_arguments(request))

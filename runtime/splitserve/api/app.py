@@ -20,7 +20,7 @@ from splitserve.api.pooling import pooling_routes
 from splitserve.api.replies import describe_error, json_response
 from splitserve.api.sessions import session_routes
 from splitserve.api.tokens import token_routes
-from splitserve.api.weights import version_routes, weight_routes
+from splitserve.api.weights import trainer_routes, version_routes, weight_routes
 from splitserve.frontend.errors import RequestError
 from splitserve.frontend.service import Frontend
 
@@ -37,6 +37,7 @@ def build_app(
     admin_routes = [
         control_routes(frontend.control),
         weight_routes(frontend.weights),
+        trainer_routes(frontend.trainers),
         adapter_routes(frontend.adapters),
         logging_routes(frontend.request_log),
     ]

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from splitserve.api.admin import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import BadRequestError, RequestError
+from splitserve.frontend.trainer_groups import TrainerGroups, verdict_of
 from splitserve.frontend.weight_updates import WeightUpdates, outcome_of
 
 UPLOAD_SILENCE_S = 60.0  # an upload keeps all other updates waiting
@@ -40,6 +41,24 @@ def weight_routes(weights: WeightUpdates) -> APIRouter:
     return routes
 
 
+def trainer_routes(trainers: TrainerGroups) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/init_weights_update_group")
+    async def init_weights_update_group(request: Request) -> Response:
+        return await _group_response(trainers.join(await read_arguments(request)))
+
+    @routes.post("/update_weights_from_distributed")
+    async def update_weights_from_distributed(request: Request) -> Response:
+        return await _update_response(trainers.update(await read_arguments(request)))
+
+    @routes.post("/destroy_weights_update_group")
+    async def destroy_weights_update_group(request: Request) -> Response:
+        return await _group_response(trainers.leave(await read_arguments(request)))
+
+    return routes
+
+
 def version_routes(weights: WeightUpdates) -> APIRouter:
     routes = APIRouter()
 
@@ -53,6 +72,11 @@ def version_routes(weights: WeightUpdates) -> APIRouter:
 async def _update_response(update: Awaitable[int]) -> Response:
     outcome = await outcome_of(update)
     return json_response(outcome._asdict(), 200 if outcome.success else 400)
+
+
+async def _group_response(change: Awaitable[str]) -> Response:
+    success, message = await verdict_of(change)
+    return json_response({"success": success, "message": message}, 200 if success else 400)
 
 
 async def _safetensors_file(request: Request) -> AsyncIterator[bytes]:

@@ -20,8 +20,10 @@ from splitserve.engine.prefix_feed import PrefixFeed
 from splitserve.engine.profiling import ProfiledRunner
 from splitserve.engine.router_socket import RouterSocket
 from splitserve.engine.sessions import SessionStore
+from splitserve.engine.sleep import Sleep
 from splitserve.engine.step_watch import WatchedRunner
 from splitserve.engine.tiers import make_tiers, offer_clearing, open_store
+from splitserve.engine.trainer_groups import TrainerGroups
 from splitserve.engine.weight_updates import WeightUpdates
 from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
@@ -95,7 +97,9 @@ def connect_parts(
     prefixes = PrefixFeed(scheduler.cache.marks, scheduler.tiers.marks, link, desk)
     loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth)
     Pacing(loop, desk)
-    WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
+    Sleep(started.saver, loop, desk)
+    updates = WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
+    TrainerGroups(updates, options.runner.base_gpu_id, desk)
     AdapterStore(started.adapters, options.adapters, scheduler.adapters, link, desk)
     SessionStore(options.sessions, link, desk)
     offer_description(desk, link, options, started.memory, monitor.status)

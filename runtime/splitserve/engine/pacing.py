@@ -65,17 +65,17 @@ class Pacing:
             await self._desk.until(self._try_retract)
 
     def _stop_stepping(self) -> None:
-        self._scheduler.is_paused = True
+        self._scheduler.pauses.add("pause")
         self._loop.settle()
 
     def _try_retract(self) -> bool:
-        if not self._scheduler.is_paused:
+        if "pause" not in self._scheduler.pauses:
             return True  # another caller has continued it
         self._scheduler.retract(lambda request: True)
         return not self._scheduler.has_seated
 
     def _continue(self) -> None:
-        self._scheduler.is_paused = False
+        self._scheduler.pauses.discard("pause")
 
     async def _change_settings(self, call: ChangeSettings, frontend: bytes) -> None:
         num_rows = self._loop.runner.capacity.num_rows

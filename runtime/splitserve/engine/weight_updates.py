@@ -71,11 +71,22 @@ class WeightUpdates:
         desk.handle(calls.EndUpdate, lambda call, _: self._end(call.update_id))
         desk.handle(calls.ReadWeights, lambda call, _: desk.on_loop(lambda: self._read(call)))
 
-    async def _begin(self, call: calls.BeginUpdate, frontend: bytes) -> None:
+    def check_enabled(self) -> None:
         if self._is_disabled:
             raise RefusedError(
                 "this worker runs with --disable-weight-updates; in an InferenceService, change spec.model instead"
             )
+
+    def upload_file(self, update_id: str, num_new_bytes: int) -> IO[bytes]:
+        """Where an update's tensors go, as a safetensors file. Raises `OSError` too."""
+        update, limit = self._current(update_id), self._weights.max_upload_bytes
+        update.upload = update.upload or tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
+        if update.upload.tell() + num_new_bytes > limit:
+            raise RefusedError(f"the tensors take more than {limit} bytes, which is the whole model in float32")
+        return update.upload
+
+    async def _begin(self, call: calls.BeginUpdate, frontend: bytes) -> None:
+        self.check_enabled()
         if self._update is not None:
             raise RefusedError("another update is under way")
         self._update = Update(call.update_id, frontend)
@@ -109,12 +120,8 @@ class WeightUpdates:
         await self._stage(self._current(call.update_id), lambda: self._weights.stage_from_disk(call.model_path))
 
     async def _upload(self, call: calls.UploadTensors, frontend: bytes) -> None:
-        update, limit = self._current(call.update_id), self._weights.max_upload_bytes
         try:
-            update.upload = update.upload or tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
-            if update.upload.tell() + len(call.data) > limit:
-                raise RefusedError(f"the tensors take more than {limit} bytes, which is the whole model in float32")
-            await asyncio.to_thread(_append, update.upload, call.data)
+            await asyncio.to_thread(_append, self.upload_file(call.update_id, len(call.data)), call.data)
         except OSError as error:
             raise RefusedError(f"cannot keep the upload in a temporary file: {error}; set TMPDIR") from None
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta
@@ -19,6 +19,7 @@ from splitserve.routing.link import EngineLink
 from splitserve.routing.pool import EnginePool
 
 Result = TypeVar("Result")
+ResumedTag = Literal["kv_cache", "weights", "cuda_graph"]  # trainers name graphs too, which are never released
 
 FLUSH_RETRY_INTERVAL_S = 0.1
 MAX_REMEMBERED_ORDERS = 65536
@@ -41,6 +42,14 @@ class AbortFields(msgspec.Struct):
 
 class PauseFields(msgspec.Struct):
     mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class ReleaseFields(msgspec.Struct):
+    tags: list[calls.MemoryTag] | calls.MemoryTag = []
+
+
+class ResumeFields(msgspec.Struct):
+    tags: list[ResumedTag] | ResumedTag = []
 
 
 class SlowDownFields(msgspec.Struct):
@@ -108,6 +117,14 @@ class Control:
     async def resume(self) -> None:
         require_all(await self._pool.call_all(calls.Continue()))
 
+    async def release_memory(self, values: Mapping[str, Any]) -> None:
+        tags = _memory_tags(read_fields(values, ReleaseFields, {}).tags)
+        require_all(await self._pool.call_all(calls.ReleaseMemory(tags)))
+
+    async def resume_memory(self, values: Mapping[str, Any]) -> None:
+        tags = _memory_tags(read_fields(values, ResumeFields, {}).tags)
+        require_all(await self._pool.call_all(calls.ResumeMemory(tags)))
+
     async def slow_down(self, values: Mapping[str, Any]) -> None:
         sleep_s = max(read_fields(values, SlowDownFields, {}).forward_sleep_time, 0.0)
         require_all(await self._pool.call_all(calls.SlowDown(sleep_s)))
@@ -150,6 +167,11 @@ class Control:
         self._obeyed[order.order_id] = None
         if len(self._obeyed) > MAX_REMEMBERED_ORDERS:
             self._obeyed.popitem(last=False)
+
+
+def _memory_tags(given: Sequence[str] | str) -> list[calls.MemoryTag]:
+    names = [given] if isinstance(given, str) else given
+    return [tag for tag in get_args(calls.MemoryTag) if tag in names or not names]
 
 
 def require_all(answers: Sequence[EngineAnswer[Result]], status_code: int = 400) -> list[EngineAnswer[Result]]:

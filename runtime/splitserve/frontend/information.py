@@ -126,6 +126,7 @@ def _internal_state(engine: _Engine) -> dict[str, Any]:
         "disaggregation_mode": engine.mode,
         "weight_version": info.model.weight_version,
         "is_paused": status.is_paused,
+        "released_memory": list(info.released_memory),
         "last_gen_throughput": status.last_tokens_per_s,
         "load": engine.num_total_tokens,
         "memory_usage": {**memory, "token_capacity": info.max_total_num_tokens},

@@ -23,6 +23,7 @@ from splitserve.frontend.requests import Limits
 from splitserve.frontend.routing_metrics import RoutingCollector
 from splitserve.frontend.serving import Pin
 from splitserve.frontend.sessions import Sessions, Turns
+from splitserve.frontend.trainer_groups import TrainerGroups
 from splitserve.frontend.weight_updates import WeightUpdates
 from splitserve.options import MetricsOptions, RequestLogOptions, RoutingOptions
 from splitserve.protocol.messages import Finish
@@ -53,6 +54,7 @@ class Frontend:
         self.metrics.registry.register(self.request_log)
         self.control = Control(self.pool, self._abort_own, is_router=engine_type == "router")
         self.weights = WeightUpdates(self.pool, self.control)
+        self.trainers = TrainerGroups(self.pool, self.weights)
         self.adapters = Adapters(self.pool)
         self.sessions = Sessions(self.pool, self._trusted_links)
         self.images = ImageLoader()

@@ -94,13 +94,13 @@ class WeightUpdates:
 
     async def from_disk(self, values: Mapping[str, Any]) -> int:
         fields = read_fields(values, DiskFields, UNSUPPORTED)
-        async with self._update() as update:
+        async with self.update() as update:
             await update.prepare(calls.StageFromDisk(update.id, fields.model_path))
             return await update.swap(fields)
 
     async def from_tensors(self, values: Mapping[str, Any], safetensors_file: AsyncIterable[bytes]) -> int:
         fields = read_fields(values, UpdateFields, UNSUPPORTED)
-        async with self._update() as update:
+        async with self.update() as update:
             async for piece in _in_pieces(safetensors_file):
                 await update.prepare(calls.UploadTensors(update.id, piece))
             await update.prepare(calls.StageUpload(update.id))
@@ -108,7 +108,7 @@ class WeightUpdates:
 
     async def set_version(self, values: Mapping[str, Any]) -> str:
         fields = read_fields(values, VersionFields, {})
-        async with self._update() as update:
+        async with self.update() as update:
             if fields.abort_all_requests:
                 await self._control.abort({"abort_all": True})
             await update.commit(fields.new_version)
@@ -127,7 +127,7 @@ class WeightUpdates:
         return require_all(await self._pool.call_all(call, self._pool.links[:1]))[0].value or []
 
     @contextlib.asynccontextmanager
-    async def _update(self) -> AsyncIterator[Update]:
+    async def update(self) -> AsyncIterator[Update]:
         update = Update(self._pool, self._control)
         try:
             await update.prepare(calls.BeginUpdate(update.id))

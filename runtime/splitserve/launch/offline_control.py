@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from splitserve.frontend.adapters import AdapterOutcome
 from splitserve.frontend.errors import BadRequestError, RefusedByEngineError
 from splitserve.frontend.service import Frontend
+from splitserve.frontend.trainer_groups import verdict_of
 from splitserve.frontend.weight_updates import Outcome, outcome_of
 from splitserve.launch.background import BackgroundLoop
+from splitserve.protocol.trainer import DEFAULT_GROUP
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -52,6 +54,13 @@ class ControlMethods:
 
     async def _continue_generation(self) -> None:
         await self._frontend.control.resume()
+
+    async def _release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Free the memory of `kv_cache`, of `weights`, or by default of both. Requests wait until it is resumed."""
+        await self._frontend.control.release_memory({"tags": tags})
+
+    async def _resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        await self._frontend.control.resume_memory({"tags": tags})
 
     async def _start_profile(
         self,
@@ -112,6 +121,56 @@ class ControlMethods:
         outcome = await outcome_of(self._frontend.weights.from_tensors(values, _as_safetensors(named_tensors)))
         return outcome.success, outcome.message
 
+    async def _init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109 (the route's own field)
+    ) -> tuple[bool, str]:
+        """Join a trainer's process group. The trainer must do its own part meanwhile."""
+        values = {
+            "master_address": master_address,
+            "master_port": master_port,
+            "rank_offset": rank_offset,
+            "world_size": world_size,
+            "group_name": group_name,
+            "backend": backend,
+            "timeout": timeout,
+        }
+        return await verdict_of(self._frontend.trainers.join(values))
+
+    async def _update_weights_from_distributed(
+        self,
+        names: Iterable[str],
+        dtypes: Iterable[object],
+        shapes: Iterable[Iterable[int]],
+        group_name: str = DEFAULT_GROUP,
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        *,
+        abort_all_requests: bool = False,
+        weight_version: str | None = None,
+        timeout: float | None = None,  # noqa: ASYNC109
+    ) -> tuple[bool, str]:
+        """Replace the tensors that the trainer broadcasts meanwhile, in this order. The cache is always flushed."""
+        values = _update_fields(load_format, abort_all_requests, weight_version) | {
+            "names": list(names),
+            "dtypes": list(map(str, dtypes)),
+            "shapes": list(map(list, shapes)),
+            "group_name": group_name,
+            "timeout": timeout,
+        }
+        outcome = await outcome_of(self._frontend.trainers.update(values))
+        return outcome.success, outcome.message
+
+    async def _destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> tuple[bool, str]:
+        return await verdict_of(self._frontend.trainers.leave({"group_name": group_name}))
+
     async def _get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
         """The tensor's first rows, or of a vector its first values."""
         return await self._frontend.weights.read({"name": name, "truncate_size": truncate_size})
@@ -133,12 +192,17 @@ class ControlMethods:
     abort_request, async_abort_request = _twins(_abort_request)
     pause_generation, async_pause_generation = _twins(_pause_generation)
     continue_generation, async_continue_generation = _twins(_continue_generation)
+    release_memory_occupation, async_release_memory_occupation = _twins(_release_memory_occupation)
+    resume_memory_occupation, async_resume_memory_occupation = _twins(_resume_memory_occupation)
     start_profile, async_start_profile = _twins(_start_profile)
     stop_profile, async_stop_profile = _twins(_stop_profile)
     open_session, async_open_session = _twins(_open_session)
     close_session, async_close_session = _twins(_close_session)
     update_weights_from_disk, async_update_weights_from_disk = _twins(_update_weights_from_disk)
     update_weights_from_tensor, async_update_weights_from_tensor = _twins(_update_weights_from_tensor)
+    init_weights_update_group, async_init_weights_update_group = _twins(_init_weights_update_group)
+    update_weights_from_distributed, async_update_weights_from_distributed = _twins(_update_weights_from_distributed)
+    destroy_weights_update_group, async_destroy_weights_update_group = _twins(_destroy_weights_update_group)
     get_weights_by_name, async_get_weights_by_name = _twins(_get_weights_by_name)
     update_weight_version, async_update_weight_version = _twins(_update_weight_version)
     get_weight_version, async_get_weight_version = _twins(_get_weight_version)

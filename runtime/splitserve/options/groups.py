@@ -118,6 +118,10 @@ class RunnerOptions:
     cuda_graph_bs: tuple[Count, ...] | None = option(
         None, "The exact decode batch sizes that get CUDA graphs.", aliases=("cuda_graph_bs_decode",)
     )
+    cpu_offload_gb: Annotated[float, Meta(ge=0, le=1e6)] = option(
+        0.0, "GiB of the GPU's memory to save, by keeping layers in host memory and copying them in for every step."
+    )
+    enable_memory_saver: bool = option(False, "Keep weights and KV in memory that /release_memory_occupation can free.")
 
     def __post_init__(self) -> None:
         if self.page_size & (self.page_size - 1):

@@ -28,15 +28,15 @@ IMPLEMENTED = """
     stream-interval stream-output incremental-streaming-output allow-auto-truncate preferred-sampling-params
     reasoning-parser tool-call-parser grammar-backend enable-custom-logit-processor weight-version config
     constrained-json-whitespace-pattern constrained-json-disable-any-whitespace disaggregation-transfer-backend
-    ssl-certfile ssl-keyfile quantization torchao-config kv-cache-dtype
+    ssl-certfile ssl-keyfile quantization torchao-config kv-cache-dtype cpu-offload-gb enable-memory-saver
+    enable-lora lora-paths max-lora-rank lora-target-modules max-loras-per-batch max-loaded-loras
 """
 
 ALWAYS_ON = """
     enable-metrics enable-metrics-for-all-schedulers collect-tokens-histogram enable-cache-report enable-mixed-chunk
     enable-priority-scheduling disable-priority-preemption enable-return-hidden-states sleep-on-idle skip-server-warmup
     disaggregation-decode-enable-radix-cache prefill-round-robin-balance disable-outlines-disk-cache
-    enable-ssl-refresh
-    enable-multimodal enable-prefix-mm-cache disable-fast-image-processor
+    enable-ssl-refresh enable-weights-cpu-backup enable-multimodal enable-prefix-mm-cache disable-fast-image-processor
 """
 
 IGNORED = {
@@ -66,7 +66,7 @@ IGNORED = {
         disable-tokenizer-batch-decode warmups= soft-watchdog-timeout= numa-node... gc-threshold... use-ray
         file-storage-path= model-loader-extra-config= weight-loader-disable-mmap weight-loader-prefetch-checkpoints
         weight-loader-prefetch-num-threads= weight-loader-drop-cache-after-load weight-cache-mode= weight-cache-socket=
-        weight-cache-timeout= engine-info-bootstrap-port= enable-memory-saver enable-weights-cpu-backup
+        weight-cache-timeout= engine-info-bootstrap-port=
     """,
     "set UCX_NET_DEVICES for NIXL, or MC_TE_FILTERS for Mooncake": "disaggregation-ib-device= mooncake-ib-device=",
     "handoffs tune themselves": """
@@ -172,7 +172,7 @@ REFUSED = {
     "other KV caches than that of --enable-hierarchical-cache": """
         enable-lmcache enable-flexkv disaggregation-decode-enable-offload-kvcache
     """,
-    "weights outside the device": "cpu-offload-gb=0 offload-group-size=-1",
+    "other ways to offload than --cpu-offload-gb": "offload-group-size=-1",
     "other arithmetic": """
         enable-deterministic-inference rl-on-policy-target= enable-fp32-lm-head enable-double-sparsity enable-hisparse
         enable-mis dllm-algorithm= debug-tensor-dump-input-file= forward-hooks=

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.messages import AbortOrder, EngineStatus, Value
+from splitserve.protocol.trainer import Announced, Membership
 
 Result = TypeVar("Result")
+MemoryTag = Literal["kv_cache", "weights"]
 
 WEIGHT_PHASE_TIMEOUT_S = 1800.0
 
@@ -80,6 +82,16 @@ class Continue(EngineCall[None], frozen=True):
     pass
 
 
+class ReleaseMemory(EngineCall[None], frozen=True):
+    """Running requests go back to the queue, and no step runs until all that is released has been resumed."""
+
+    tags: list[MemoryTag]
+
+
+class ResumeMemory(EngineCall[None], frozen=True):
+    tags: list[MemoryTag]
+
+
 class SlowDown(EngineCall[None], frozen=True):
     sleep_s: float  # before each step
 
@@ -125,6 +137,16 @@ class UploadTensors(EngineCall[None], frozen=True):
     data: bytes
 
 
+class ReceiveTensors(EngineCall[None], frozen=True):
+    """Takes the place of an upload. An engine that fails in it leaves the group."""
+
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    update_id: str
+    group_name: str
+    tensors: list[Announced]  # in the order of their broadcasts
+    patience_s: float  # for each
+
+
 class StageUpload(EngineCall[None], frozen=True):
     timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
     update_id: str
@@ -146,6 +168,15 @@ class CommitUpdate(EngineCall[int], frozen=True):
 
 class EndUpdate(EngineCall[None], frozen=True):
     update_id: str
+
+
+class JoinGroup(EngineCall[None], frozen=True):
+    timeout_s: ClassVar[float] = WEIGHT_PHASE_TIMEOUT_S
+    member: Membership
+
+
+class LeaveGroup(EngineCall[None], frozen=True):
+    group_name: str
 
 
 class ReadWeights(EngineCall[list[Any]], frozen=True):

@@ -279,6 +279,7 @@ class EngineInfo(Message, frozen=True, kw_only=True):
     move_port: int | None = None  # where it offers the KV of requests that move; on a prefill engine the bootstrap port
     is_draining: bool = False  # its worker is shutting down, and exits once it has no request
     adapters: HeldAdapters = HeldAdapters()
+    released_memory: tuple[str, ...] = ()  # its tags; with any, the engine takes no step
 
 
 class GrammarStatus(Value, frozen=True, kw_only=True):

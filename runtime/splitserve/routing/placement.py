@@ -44,7 +44,7 @@ def possible_answerers(
         if prefillers:
             return _of_rank(prefillers, affinity.prefill_dp_rank)
     candidates = _of_rank([link for link in candidates if link.info.role != "prefill"] or candidates, affinity.dp_rank)
-    return [link for link in candidates if not link.status.is_paused] or candidates
+    return [link for link in candidates if not (link.status.is_paused or link.info.released_memory)] or candidates
 
 
 class Placer:
@@ -88,6 +88,7 @@ def _can_prefill_for(link: EngineLink, answerer: EngineLink, request: Generation
         link.info.role == "prefill"
         and link.bootstrap is not None
         and not link.is_quiet
+        and not link.info.released_memory
         and link.info.model.kv_fingerprint == answerer.info.model.kv_fingerprint
         and len(request.prompt_ids) < link.max_tokens
     )

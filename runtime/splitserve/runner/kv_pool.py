@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +47,7 @@ class KvPool:
         dtype: torch.dtype,
         device: torch.device,
         num_sliding_pages: int = 0,
+        empty: Callable[..., torch.Tensor] = torch.empty,
     ) -> None:
         """With `num_sliding_pages`, the last group has that many, and slides."""
         groups: list[CacheGroup] = []
@@ -57,7 +58,7 @@ class KvPool:
         for kind, layers in by_kind.items():
             slides = num_sliding_pages > 0 and len(groups) == len(by_kind) - 1
             count = num_sliding_pages if slides else num_pages
-            memory = torch.empty(len(layers), count, *kind.page_shape(page_size), dtype=dtype, device=device)
+            memory = empty(len(layers), count, *kind.page_shape(page_size), dtype=dtype, device=device)
             self.caches |= {layer: LayerCache(len(groups), pages) for layer, pages in zip(layers, memory, strict=True)}
             self._memory.append(memory)
             groups.append(CacheGroup(kind, len(layers), count, memory[:, 0].nbytes, slides))

@@ -33,7 +33,16 @@ MAX_READ_VALUES = 2**22
 
 
 class LiveWeights:
-    def __init__(self, model: Decoder, checkpoint: Checkpoint, options: ModelOptions, kv_layout: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        checkpoint: Checkpoint,
+        options: ModelOptions,
+        kv_layout: Sequence[str],
+        locate: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight,
+    ) -> None:
+        """`locate` gives the place of a weight's values, which is another while they are offloaded or released."""
+        self._locate = locate
         self._quantization = checkpoint.config.quantization
         self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
         self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
@@ -80,7 +89,15 @@ class LiveWeights:
         rows = self._views[own_name][:num_rows]
         if rows.numel() > MAX_READ_VALUES:
             raise StartupError(f"truncate_size: that is {rows.numel()} values, and the limit is {MAX_READ_VALUES}")
-        return first_rows(self._places[own_name], num_rows).tolist()
+        return first_rows(self._place_of(own_name), num_rows).tolist()
+
+    def _place_of(self, name: str) -> Matrix:
+        if not isinstance(place := self._places[name], Quantized):
+            return self._locate(place)
+        tensors: dict[str, Any] = {
+            field: self._locate(each) for field, each in vars(place).items() if isinstance(each, torch.Tensor)
+        }
+        return dataclasses.replace(place, **tensors)
 
     def _check_updatable(self) -> None:
         if isinstance(self._quantization, StoredFormat):
@@ -131,7 +148,7 @@ class LiveWeights:
 
     def _install(self, tensors: Mapping[str, Matrix], info: ModelInfo, model_fingerprint: str) -> ModelInfo:
         for name, matrix in tensors.items():
-            for place, tensor in zip(tensors_of(self._places[name]), tensors_of(matrix), strict=True):
+            for place, tensor in zip(tensors_of(self._place_of(name)), tensors_of(matrix), strict=True):
                 place.copy_(tensor)
         derive_weights(self._model)
         kv_fingerprint = fingerprint([model_fingerprint, *self._kv_layout])

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,10 +37,12 @@ from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION, KvPool
 from splitserve.runner.layout import StepSize
 from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import GIB, device_memory, pool_bytes
+from splitserve.runner.memory_saver import MemorySaver
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.profiler import TorchProfiler
+from splitserve.runner.residence import Residence
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.vision import Vision, vision_of
 from splitserve.scheduler.step import Capacity, Runner
@@ -62,6 +64,7 @@ class StartedRunner:
     profiler: TorchProfiler
     memory: MemoryUsage
     adapters: AdapterReader | None
+    saver: MemorySaver | None
 
 
 def start_runner(
@@ -71,17 +74,14 @@ def start_runner(
     device = select_device(options)
     checkpoint = Checkpoint.fetch(model)
     config = checkpoint.config
-    weight_bytes, free_bytes = checkpoint.weight_bytes(), device_memory(device).free_bytes
-    if weight_bytes > free_bytes:
-        raise StartupError(
-            f"the weights take {weight_bytes / GIB:.2f} GiB, and only {free_bytes / GIB:.2f} GiB are free on {device}"
-        )
+    residence = Residence(options, device)
+    residence.check_room(checkpoint.weight_bytes())
     try:
-        decoder, model_fingerprint = checkpoint.load(device)
+        decoder, model_fingerprint = residence.load(checkpoint)
         kernels = select_kernels(options, device, decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
-        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots, config.pooling)
+        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence)
         runner = builder.build()
         whole = builder.add_adapters(runner)
     except torch.OutOfMemoryError:
@@ -111,12 +111,12 @@ def start_runner(
     )
     if config.pooling:
         logger.info("Each prompt gives %d values, by: %s", config.pooling.info.size, config.pooling.description)
-    weights = LiveWeights(decoder, checkpoint, model, layout)
+    weights = LiveWeights(decoder, checkpoint, model, layout, residence.locate)
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
     memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
     profiler = TorchProfiler(device)
     return StartedRunner(
-        whole, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory, reader
+        whole, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory, reader, residence.saver
     )
 
 
@@ -132,8 +132,11 @@ class RunnerBuilder:
         limits: SchedulerOptions,
         slots: SlotMemory | None = None,
         pooling: Pooling | None = None,
+        residence: Residence | None = None,
     ) -> None:
-        self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0)
+        self._residence = residence or Residence(RunnerOptions(), model.embed_tokens.weight.device)
+        self._residence.adopt(vars(slots) if slots else {})
+        self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0) - self._residence.offloaded_bytes
         self._slots = slots
         self._pooling = pooling
         self.graph_bytes = 0  # what it has set aside for graphs
@@ -157,7 +160,7 @@ class RunnerBuilder:
                 raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
             return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
         start = time.monotonic()
-        runner = self._warmed_up(self._runner_with(self._num_pages()))
+        runner = self._warmed_up(self._runner_with(self._num_pages(), self._residence.empty_kv))
         groups = runner.capacity.groups
         logger.info(
             "The KV pool holds %d tokens in %.2f GiB on %s. Warmed up in %.1f s, with %d CUDA graphs",
@@ -183,10 +186,10 @@ class RunnerBuilder:
             self.graph_bytes += max(free_bytes - device_memory(self._device).free_bytes, 0)
         return runner
 
-    def _runner_with(self, num_pages: int) -> ModelRunner:
+    def _runner_with(self, num_pages: int, empty: Callable[..., torch.Tensor] = torch.empty) -> ModelRunner:
         limits = self._limits
         num_sliding_pages = self._sizes.sliding_pages_for(num_pages)
-        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages)
+        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages, empty)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(
             self._model, self._kernels, rows.columns, pool, grids=self._vision.grids if self._vision else None
@@ -199,6 +202,7 @@ class RunnerBuilder:
     def _num_pages(self) -> int:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
+        self._residence.leave_room(step_bytes)
         encoder_bytes = self._vision.peak_bytes() if self._vision else 0
         memory = device_memory(self._device)
         memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)

@@ -49,7 +49,7 @@ class Scheduler:
         self.waiting = WaitingQueue(options.max_queued_requests, policy_named(options.schedule_policy, self.cache))
         self.counters = Counters()
         self.adapters = AdapterSlots(capacity.num_adapter_slots)
-        self.is_paused = False
+        self.pauses: set[str] = set()  # the reasons why it plans no step
         self._capacity = capacity
         self._transfers = transfers
         self._guides = guides
@@ -61,6 +61,10 @@ class Scheduler:
         self._requests: dict[RequestKey, Request] = {}
         self._in_flight: deque[Batch] = deque()
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.pauses)
 
     @property
     def num_requests(self) -> int:
@@ -185,7 +189,7 @@ class Scheduler:
         """None means that nothing can be computed before the next commit, transfer event or request."""
         num_retired = self._seats.num_retired_steps
         batch = Batch(num_retired + len(self._in_flight) + 1, self._capacity)
-        if not self.is_paused:
+        if not self.pauses:
             self._planner.fill(batch)
         if batch.requests:
             self._in_flight.append(batch)

@@ -37,6 +37,11 @@ class Tiers:
     def __init__(self) -> None:
         self.marks = Marks()
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether the device's pages are being read, though no request holds them."""
+        return False
+
     def prefetch(self, request: Request) -> bool:
         """Bring a new request's KV closer. True if it should wait for a `Prefetched`."""
         return False

@@ -59,6 +59,7 @@ class Backups:
     ) -> None:
         self.blocks = blocks
         self.num_saved = 0
+        self.num_copies = 0  # under way
         self._cache = cache
         self._slots = slots
         self._memory = memory
@@ -144,6 +145,7 @@ class Backups:
             sources = [by_key[entry.block.key] for entry in entries]
             tables = [list(chain(*group)) for group in zip(*(each.all_page_ids() for each in sources), strict=True)]
             copy = partial(self._memory.save, tables, host_pages_of(entries, self.blocks))
+            self.num_copies += 1
             self._lane.submit(copy, partial(self._finish, entries, sources))
 
     def _touch(self, prefixes: list[list[Block]]) -> None:
@@ -151,6 +153,7 @@ class Backups:
             self._slots.touch(prefix)
 
     def _finish(self, entries: list[Entry], sources: list[Resident], error: Exception | None) -> None:
+        self.num_copies -= 1
         if error is not None:
             logger.warning("KV could not be copied to host memory: %r", error)
         pairs = zip(entries, sources, strict=True) if error is None else ()

@@ -58,6 +58,10 @@ class Hierarchy(Tiers):
         self._backups = Backups(cache, self._blocks, self._slots, memory, lane("kv-backup"), policy, on_saved)
         self._cache = cache
 
+    @property
+    def is_copying(self) -> bool:
+        return self._backups.num_copies > 0
+
     def prefetch(self, request: Request) -> bool:
         if self._prefetcher is None:
             return False
