@@ -8,7 +8,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check 
 
 .PHONY: run test lint e2e crds constraints
 
-# Serve examples/chat.yaml as local processes, print a first answer, and keep serving until Ctrl-C.
+# Serve examples/chat.yaml as local processes, print a first answer and the page's address, and keep serving until Ctrl-C.
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up -f examples/chat.yaml --port $(PORT) --ask "What is the capital of France?"
 

@@ -6,9 +6,9 @@ import pytest
 
 from fake_service import ENDLESS, ask, body_of, fake_worker, post
 from servers import PATIENCE_S, Server, wait_until
-from splitserve.frontend.dump_files import json_line
 from splitserve.frontend.log_writer import LogWriter
 from splitserve.frontend.request_records import abridged
+from splitserve.logs import json_line
 
 OFF = {"log_requests": False, "dump_requests_folder": "", "crash_dump_folder": ""}
 

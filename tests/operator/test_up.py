@@ -116,6 +116,7 @@ def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):
     assert "these apply only in a cluster: runtime.image" in running.text("err")
     assert "\n> Hi\n" in running.text("out")
     assert "(no answer" not in running.text("out")
+    assert "<title>Splitserve" in httpx.get(re.search(r"\S+/ui", running.text("out"))[0], timeout=240).text
     _, endpoint, _, header, _, body = shlex.split(running.text("out").rpartition("Try:")[2])
     assert httpx.post(endpoint, headers=[header.split(": ")], content=body, timeout=240).json()["model"] == name
     listeners = [each for child in running.descendants() for each in child.net_connections() if each.status == "LISTEN"]

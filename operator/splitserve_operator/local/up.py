@@ -100,7 +100,8 @@ def _announce(url: str, model: str, question: str | None) -> None:
         endpoint, request = url + path, {"model": model, "input": question or "Hello!"}
     lines = [f"\n> {question}\n{_ask(endpoint, request | {'temperature': 0})}"] if question else []
     curl = ["curl", endpoint, "-H", "Content-Type: application/json", "-d", json.dumps(request)]
-    lines.append(f"\nServing {model} at {url} until Ctrl-C. Try:\n  {shlex.join(curl)}\n")
+    lines.append(f"\nServing {model} at {url} until Ctrl-C.")
+    lines.append(f"Chat and watch the workers at {url}/ui\nTry:\n  {shlex.join(curl)}\n")
     print("\n".join(lines), flush=True)
 
 

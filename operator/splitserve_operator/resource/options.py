@@ -4,15 +4,16 @@ from dataclasses import fields
 from typing import Any
 
 from splitserve.errors import OptionError
-from splitserve.options import MetricsOptions, RequestLogOptions, ServeOptions, from_mapping, to_argv
+from splitserve.options import MetricsOptions, RequestLogOptions, ServeOptions, TraceOptions, from_mapping, to_argv
 from splitserve.options.adapters import AdapterOptions
 from splitserve.options.parsing import canonical_name, checked_value
 from splitserve_operator.resource.errors import InvalidResource
 from splitserve_operator.resource.schema import seconds_of
 from splitserve_operator.resource.spec import AdapterSpec, ServiceSpec, WorkerRole
 
-_ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions) for field in fields(group)}
+_ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions, TraceOptions) for field in fields(group)}
 _ABOUT_CLIENTS.add("sse_keep_alive_interval")
+_ALSO_FOR_ROUTERS = {"log_format"}
 _WIRED = "the operator connects the pods itself"
 _WORKER_KEY = "the workers' key is in the service's Secret"
 _OWNED_BY_OPERATOR = {
@@ -66,7 +67,7 @@ def router_options(spec: ServiceSpec) -> dict[str, Any]:
     own = spec.router.model_dump(include={"policy", "min_remote_prefill_tokens"}, exclude_defaults=True)
     if spec.idle:
         own["worker_wait_timeout"] = seconds_of(spec.idle.wake_timeout)
-    return own | {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS}
+    return own | {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS | _ALSO_FOR_ROUTERS}
 
 
 def _check_room(adapters: list[AdapterSpec], options: AdapterOptions) -> None:

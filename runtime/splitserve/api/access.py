@@ -11,7 +11,7 @@ from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_e
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import RequestError
 
-OPEN_PATHS = frozenset({"/ready", "/engines", "/report"})
+OPEN_PATHS = frozenset({"/ready", "/engines", "/report", "/", "/ui"})
 OPEN_PREFIXES = ("/health", "/metrics")
 
 Keys = Callable[[], Sequence[bytes]]  # those that are valid now

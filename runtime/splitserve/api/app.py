@@ -20,6 +20,7 @@ from splitserve.api.pooling import pooling_routes
 from splitserve.api.replies import describe_error, json_response
 from splitserve.api.sessions import session_routes
 from splitserve.api.tokens import token_routes
+from splitserve.api.ui import ui_routes
 from splitserve.api.weights import trainer_routes, version_routes, weight_routes
 from splitserve.frontend.errors import RequestError
 from splitserve.frontend.service import Frontend
@@ -51,6 +52,7 @@ def build_app(
         *extra_routes,
         session_routes(frontend.sessions),
         version_routes(frontend.weights),
+        ui_routes(frontend),
         *admin_routes,
     ]
     for routes in routers:

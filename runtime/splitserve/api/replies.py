@@ -87,14 +87,16 @@ class CallResponse(Response):
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        frontend = self._frontend
+        opening = frontend.tracer.follow(frontend.call(self._queries), scope["method"], scope["path"], scope["headers"])
         if not self._queries[0].is_streaming:
-            async with self._frontend.call(self._queries) as call:
+            async with opening as call:
                 response = await call.reply(self._whole)
                 await response(scope, receive, send)
             return
         with contextlib.closing(EventStream(send, scope["app"].state.sse_keep_alive_s)) as stream:
             try:
-                async with self._frontend.call(self._queries) as call:
+                async with opening as call:
                     await self._stream(call, cast(ReplyFormat, self._format), stream)
             except RequestError as error:
                 if not stream.has_begun:

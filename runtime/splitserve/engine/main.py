@@ -17,6 +17,7 @@ import msgspec
 
 from splitserve.engine.lifeline import Launch, Report, encode_line
 from splitserve.errors import StartupError
+from splitserve.logs import configure_logging
 
 logger = logging.getLogger("splitserve.engine")
 
@@ -33,8 +34,7 @@ def main(lifeline_fd: int) -> NoReturn:
     on_stop = contextlib.ExitStack()
     threading.Thread(target=_follow_parent, args=(lifeline, launch, on_stop), name="lifeline", daemon=True).start()
     threading.excepthook = lambda failure: _crash(launch, failure.exc_value)
-    logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s")
-    logging.getLogger("splitserve").setLevel(launch.options.log.log_level.upper())
+    configure_logging(launch.options.log, "engine")
     _allow_many_connections()
     try:
         _serve(lifeline, launch, on_stop)

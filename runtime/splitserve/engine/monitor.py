@@ -88,6 +88,8 @@ class Monitor:
             startup_s=self._startup_s,
             last_tokens_per_s=self._tokens_per_s,
             is_stuck=self._is_stuck(),
+            num_generated_tokens=counters.num_generated_tokens,
+            clock_s=time.monotonic(),
         )
 
     def _begin_window(self) -> None:

@@ -67,11 +67,11 @@ class Call:
             on_progress = functools.partial(self._note_change, index)
             if len(orders) > 1 and request.inspection and request.inspection.prompt_position:
                 on_progress = functools.partial(self._note_changes, range(index, index + len(orders)))
+            rid = rids[index - first_index]
             generation = self._dispatcher.start(
-                request, self.model.info, self._report_interval(query), on_progress, affinity, handoff
+                request, self.model.info, self._report_interval(query), on_progress, affinity, handoff, rid
             )
             first_sample = first_sample or generation
-            rid = rids[index - first_index]
             self.answers.append(answer_type(index, rid, query, self.model, generation, first_sample, self._arrived_at))
         self._first_samples.append(self.answers[first_index])
         self._log.on_start(self.answers[first_index])
@@ -176,7 +176,7 @@ class Call:
         old = answer.generation
         request = replace(old.request, inspection=answer.first_sample.request.inspection)
         answer.generation = answer.first_sample = self._dispatcher.start(
-            request, old.model, old.report_interval, old.on_progress, old.affinity, None
+            request, old.model, old.report_interval, old.on_progress, old.affinity, None, answer.rid
         )
         self._dispatcher.end(old, ABORTED)
 

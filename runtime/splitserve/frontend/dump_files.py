@@ -1,6 +1,5 @@
 """Files of JSON lines. They hold what clients wrote, so only their owner may read them."""
 
-import json
 import os
 import secrets
 import tempfile
@@ -9,10 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-
-def json_line(record: Mapping[str, Any]) -> str:
-    """All in ASCII: no text of a client's can end the line, steer a terminal or be lost to an encoding."""
-    return json.dumps(record, separators=(",", ":")).replace("\x7f", "\\u007f")
+from splitserve.logs import json_line
 
 
 def check_folder(folder: str) -> None:

@@ -46,6 +46,11 @@ class Tallies(Collector):
             self._tallies[values] = Tally(self._bounds)
         return self._tallies[values]
 
+    def count_and_sum(self) -> tuple[int, float]:
+        """Over all labels."""
+        distributions = [tally.snapshot() for tally in self._tallies.values()]
+        return sum(sum(each.counts) for each in distributions), sum(each.total for each in distributions)
+
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._description, labels=self._labels)
         for values, tally in self._tallies.items():

@@ -18,6 +18,7 @@ from splitserve.frontend.answer import Answer
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.log_writer import LogWriter
 from splitserve.frontend.request_records import Record, abridged, dump_record, end_record, estimate_bytes, start_record
+from splitserve.logs import Details
 from splitserve.options import RequestLogOptions
 from splitserve.options.values import flag_of, option_value
 
@@ -127,7 +128,7 @@ class RequestLog(Collector):
 def _write_line(record: Record, *, is_whole: bool) -> None:
     if not lines.hasHandlers():  # in a program that has not set logging up
         lines.addHandler(logging.StreamHandler())
-    lines.info("request %s", dump_files.json_line(record if is_whole else abridged(record)))
+    lines.info("request %s", Details(record if is_whole else abridged(record)), extra={"rid": record["rid"]})
 
 
 def _check_folders(settings: Mapping[str, Any]) -> None:

@@ -23,9 +23,10 @@ from splitserve.frontend.requests import Limits
 from splitserve.frontend.routing_metrics import RoutingCollector
 from splitserve.frontend.serving import Pin
 from splitserve.frontend.sessions import Sessions, Turns
+from splitserve.frontend.tracing import Tracer
 from splitserve.frontend.trainer_groups import TrainerGroups
 from splitserve.frontend.weight_updates import WeightUpdates
-from splitserve.options import MetricsOptions, RequestLogOptions, RoutingOptions
+from splitserve.options import MetricsOptions, RequestLogOptions, RoutingOptions, TraceOptions
 from splitserve.protocol.messages import Finish
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.routing.dispatch import Dispatcher
@@ -46,12 +47,14 @@ class Frontend:
         bootstrap_port: int = 0,
         metrics: MetricsOptions | None = None,
         request_log: RequestLogOptions | None = None,
+        trace: TraceOptions | None = None,
     ) -> None:
         self.catalog = Catalog()
         self.pool = EnginePool(secret, self.catalog.register)
         self.metrics = Metrics(metrics or MetricsOptions())
         self.request_log = RequestLog(request_log or RequestLogOptions())
         self.metrics.registry.register(self.request_log)
+        self.tracer = Tracer(trace or TraceOptions(), engine_type)
         self.control = Control(self.pool, self._abort_own, is_router=engine_type == "router")
         self.weights = WeightUpdates(self.pool, self.control)
         self.trainers = TrainerGroups(self.pool, self.weights)
@@ -77,6 +80,10 @@ class Frontend:
         self.metrics.registry.register(
             RoutingCollector(self.pool, self._dispatcher, lambda: self._num_held_calls + self._dispatcher.num_waiting)
         )
+
+    @property
+    def num_migrations(self) -> int:
+        return self._dispatcher.num_resumed + self._dispatcher.num_moved
 
     @property
     def quiet_s(self) -> float | None:

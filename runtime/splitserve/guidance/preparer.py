@@ -94,7 +94,7 @@ class Preparer:
             field = "custom_params" if isinstance(error, ParamsError) else field
             return Refusal(f"{field}: {error}", error.status_code)
         except Exception as error:  # no more processes or descriptors, say; the request must still be answered
-            logger.exception("Request %r got no guide", request.rid)
+            logger.exception("Request %r got no guide", request.client_rid, extra={"rid": request.client_rid})
             return Refusal(f"{field}: the engine failed to prepare it: {error!r:.500}", 500)
         return Guide(grammar, processor)
 

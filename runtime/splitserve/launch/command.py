@@ -1,7 +1,6 @@
 """What `serve` and `router` do alike as processes: flags, logs, early signals and the exit status."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from splitserve.errors import OptionError, StartupError
-from splitserve.options import LogOptions
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -28,11 +26,6 @@ def run_command(name: str, command: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         pass
     return 0
-
-
-def configure_logging(options: LogOptions) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s frontend: %(message)s")
-    logging.getLogger("splitserve").setLevel(options.log_level.upper())
 
 
 def hide_torch() -> None:

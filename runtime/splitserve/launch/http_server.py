@@ -85,6 +85,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
         server.should_exit = True
         await serving
         node.frontend.request_log.close()  # only now has the last request ended
+        node.frontend.tracer.close()
 
 
 def _config(listener: Listener, node: Node, options: HttpOptions) -> uvicorn.Config:

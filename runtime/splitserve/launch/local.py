@@ -26,6 +26,7 @@ class LocalEngine:
             bootstrap_port=options.handoff.disaggregation_bootstrap_port,
             metrics=options.metrics,
             request_log=options.request_log,
+            trace=options.trace,
         )
         self.frontend.refusal = "the model is loading"
         self._process = process

@@ -95,6 +95,7 @@ class RouterNode:
             routing=options.routing,
             metrics=options.metrics,
             request_log=options.request_log,
+            trace=options.trace,
         )
         self.frontend.catalog.preload()
         self.frontend.pool.subscribe(self._on_pool_change)

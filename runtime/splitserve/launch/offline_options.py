@@ -9,7 +9,7 @@ from splitserve.errors import OptionError
 from splitserve.options import ServeOptions, from_mapping
 from splitserve.options.parsing import canonical_name, declared_options, warnings_for
 
-SERVER_ONLY_GROUPS = ("http", "health", "cluster", "handoff", "metrics")
+SERVER_ONLY_GROUPS = ("http", "health", "cluster", "handoff", "metrics", "trace")
 
 
 def read_engine_options(server_args: object, keywords: Mapping[str, Any]) -> ServeOptions:

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from splitserve.errors import OptionError
-from splitserve.launch.command import configure_logging, hide_torch, run_command
+from splitserve.launch.command import hide_torch, run_command
 from splitserve.launch.flags import OptionParser
 from splitserve.launch.listener import Listener
+from splitserve.logs import configure_logging
 from splitserve.options import RouterOptions, from_mapping
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, fixed_workers, is_worker_url, watch_file

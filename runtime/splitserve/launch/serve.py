@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from splitserve.engine.process import EngineProcess
-from splitserve.launch.command import configure_logging, hide_torch, run_command
+from splitserve.launch.command import hide_torch, run_command
 from splitserve.launch.flags import OptionParser
 from splitserve.launch.listener import Listener
+from splitserve.logs import configure_logging
 from splitserve.options import ServeOptions, from_mapping
 
 COMMAND = "splitserve serve"

@@ -17,7 +17,7 @@ from splitserve.options.groups import (
     SessionOptions,
 )
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
-from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
+from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
 from splitserve.options.tiers import TierOptions
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "ServeOptions",
     "SessionOptions",
     "TierOptions",
+    "TraceOptions",
     "add_flags",
     "flatten",
     "from_mapping",

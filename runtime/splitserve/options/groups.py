@@ -11,7 +11,7 @@ from splitserve.options.adapters import AdapterOptions
 from splitserve.options.media import check_media_options
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
-from splitserve.options.telemetry import MetricsOptions, RequestLogOptions
+from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
 from splitserve.options.tiers import TierOptions
 
 Count = Annotated[int, Meta(ge=1)]
@@ -295,6 +295,9 @@ class LogOptions:
     log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
         "info", "The least level that is logged."
     )
+    log_format: Literal["text", "json"] = option(
+        "text", "With `json`, each line of the log is an object.", aliases=("log_requests_format",)
+    )
 
 
 @dataclass(frozen=True)
@@ -316,6 +319,7 @@ class ServeOptions:
     log: LogOptions
     request_log: RequestLogOptions
     metrics: MetricsOptions
+    trace: TraceOptions
 
     foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = FOREIGN_FLAGS
 
@@ -345,5 +349,6 @@ class RouterOptions:
     log: LogOptions
     request_log: RequestLogOptions
     metrics: MetricsOptions
+    trace: TraceOptions
 
     foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = {}

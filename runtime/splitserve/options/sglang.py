@@ -13,6 +13,7 @@ from typing import Literal
 Treatment = Literal["always_on", "ignored", "refused"]
 
 IMPLEMENTED = """
+    enable-trace otlp-traces-endpoint log-requests-format
     enable-hierarchical-cache hicache-ratio hicache-size hicache-write-policy hicache-storage-backend
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     swa-full-tokens-ratio disable-hybrid-swa-memory
@@ -75,7 +76,7 @@ IGNORED = {
         disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= load-balance-method=
     """,
     "it adjusts SGLang's own diagnostics": """
-        show-time-cost log-level-http= log-requests-format= uvicorn-access-log-exclude-prefixes... enable-nan-detection
+        show-time-cost log-level-http= uvicorn-access-log-exclude-prefixes... enable-nan-detection
         enable-request-time-stats-logging gc-warning-threshold-secs= enable-mfu-metrics load-snapshot-publish-interval=
         enable-profile-cuda-graph debug-cuda-graph enable-layerwise-nvtx-marker kv-canary= kv-canary-real-data=
         kv-canary-sweep-interval= debug-tensor-dump-output-folder= debug-tensor-dump-layers... msprobe-dump-config=
@@ -147,7 +148,7 @@ IGNORED = {
     "it only tunes a feature that is not supported": """
         fp8-gemm-backend= fp4-gemm-backend= ds-channel-config-path= ds-heavy-channel-num= ds-heavy-token-num=
         ds-heavy-channel-type= ds-sparse-decode-threshold= hisparse-config= hierarchical-sparse-attention-extra-config=
-        dllm-algorithm-config= dllm-fdfo trace-modules= otlp-traces-endpoint= forward-pass-metrics-worker-id=
+        dllm-algorithm-config= dllm-fdfo trace-modules= forward-pass-metrics-worker-id=
         forward-pass-metrics-ipc-name= export-metrics-to-file-dir= tokenizer-metrics-custom-labels-header=
         sidecar-args= smg-http-sidecar-port= grpc-http-sidecar-port= remote-instance-weight-loader-backend=
     """,
@@ -198,7 +199,7 @@ REFUSED = {
     "client certificates and encrypted keys": "ssl-ca-certs= ssl-keyfile-password=",
     "listeners other than HTTP/1.1": "enable-http2 grpc-mode smg-grpc-mode grpc-port= sidecar= fastapi-root-path=",
     "further kinds of telemetry": """
-        enable-trace kv-events-config= enable-forward-pass-metrics export-metrics-to-file extra-metric-labels=
+        kv-events-config= enable-forward-pass-metrics export-metrics-to-file extra-metric-labels=
         tokenizer-metrics-allowed-custom-labels... log-requests-target...
     """,
 }

@@ -1,15 +1,19 @@
 """The options for what a server tells about its own clients' requests. Workers and routers have the same ones."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
 from typing import Annotated
 
 from msgspec import Meta
 
+from splitserve.errors import OptionError
 from splitserve.options.buckets import bounds_by_rule, checked_bounds
 from splitserve.options.parsing import option
 from splitserve.options.values import flag_of
 
 Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+_ENDPOINT = re.compile(r"(https?://)?([\w.-]+|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?(/[\w./~%-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,32 @@ class MetricsOptions:
         if name.endswith("_buckets"):
             return bounds_by_rule(flag_of(name), value)
         return None if value is None else checked_bounds(flag_of(name), value)
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    enable_trace: bool = option(False, "Send OpenTelemetry traces of requests.")
+    otlp_traces_endpoint: str = option(
+        "localhost:4317",
+        "The collector: `HOST:PORT` for OTLP over gRPC, or a URL with a path, such as `/v1/traces`, for HTTP.",
+    )
+    max_traces_per_second: Annotated[float, Meta(ge=0, le=1_000_000)] = option(
+        5.0, "Of requests with no `traceparent`. One that has it is traced if its caller sampled it."
+    )
+
+    def __post_init__(self) -> None:
+        parts = _ENDPOINT.fullmatch(self.otlp_traces_endpoint)
+        if parts is None or not 0 < int(parts["port"] or 1) <= 65535:  # the value stays unsaid: it may hold a password
+            raise OptionError(
+                "--otlp-traces-endpoint: expected HOST:PORT or a URL like http://HOST:PORT/v1/traces; credentials go "
+                "in the variable OTEL_EXPORTER_OTLP_HEADERS"
+            )
+        for field in fields(self):
+            if not self.enable_trace and getattr(self, field.name) != field.default:
+                raise OptionError(f"{flag_of(field.name)} needs --enable-trace")
+
+    @property
+    def endpoint(self) -> str:
+        """As a URL."""
+        given = self.otlp_traces_endpoint
+        return given if "://" in given else f"http://{given}"

@@ -156,6 +156,7 @@ class Submit(Message, frozen=True, kw_only=True):
     request: GenerationRequest
     handoff: Handoff | None = None
     report_interval: int = 1  # tokens per `Output`; the first and the last token never wait
+    client_rid: str = ""  # the client's name for the request, for logs
 
 
 class SubmitBatch(Message, frozen=True):
@@ -350,6 +351,8 @@ class EngineStatus(Message, frozen=True, kw_only=True):
     startup_s: float = 0.0
     last_tokens_per_s: float = 0.0  # unlike `tokens_per_s`, it stays when the engine falls idle
     is_stuck: bool = False  # its step has taken far longer than steps of that size do
+    num_generated_tokens: int = 0  # since the start
+    clock_s: float = 0.0  # the engine's own, against which its counts give rates
 
 
 class PrefixChanges(Message, frozen=True, kw_only=True):
@@ -407,6 +410,8 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: CachedTokens | None = None  # with an attempt's first token, or its finish
     records: bytes = b""  # one for each of `token_ids`, if the request has an inspection
     prompt_records: PromptRecords | None = None  # in outputs of their own, in order, and all before the first token
+    # With `cached_tokens`: how long each stage since the admission took, of `restore`, `receive`, `prefill`, `send`.
+    laps_s: dict[str, float] | None = None
     vector: bytes = b""  # of a pooled prompt, with its finish: little-endian float32
 
 

@@ -67,10 +67,12 @@ class Dispatcher:
         on_progress: Callable[[], None],
         affinity: Affinity,
         handoff: Handoff | None,
+        client_rid: str = "",
     ) -> Generation:
         inspection = request.inspection
         generation = Generation(
             rid=str(next(self._rids)),
+            client_rid=client_rid.encode(errors="replace").decode(),  # a Python caller's may be no valid text
             request=request,
             model=model,
             report_interval=report_interval,
@@ -183,7 +185,9 @@ class Dispatcher:
         self._note_route(generation, route)
         if generation.placed_at is None:
             self.trials.on_first_route(generation)
-        submit = functools.partial(Submit, rid=generation.rid, attempt=generation.attempt)
+        submit = functools.partial(
+            Submit, rid=generation.rid, attempt=generation.attempt, client_rid=generation.client_rid
+        )
         handoff = None if generation.attempt else generation.handoff
         if route.prefiller and route.prefiller.bootstrap:
             room = secrets.randbits(63)
@@ -208,6 +212,7 @@ class Dispatcher:
 
     def _note_route(self, generation: Generation, route: Route) -> None:
         generation.route, generation.dp_rank = route, route.answerer.info.dp_rank
+        generation.journey.begin_leg(route, len(generation.output_ids))
         self._placed[generation] = None
         self._probation.begin(generation, route.answerer)
 
@@ -224,6 +229,7 @@ class Dispatcher:
         return receive
 
     def _on_output(self, generation: Generation, output: Output) -> None:
+        generation.journey.on_output(output)
         if generation.prompt_position is not None:
             self._on_output_before_prompt_records(generation, output)
             return
@@ -254,6 +260,7 @@ class Dispatcher:
             self._resume(generation, "some of its prompt's records were lost on the way")
 
     def _on_prefill_output(self, generation: Generation, answerer: EngineLink, output: Output) -> None:
+        generation.journey.on_prefill_output(output)
         is_gapless = output.prompt_records is None or generation.add_prompt_records(output.prompt_records)
         if generation.lacks_prompt_records:
             if output.finish is not None or not is_gapless:
@@ -289,6 +296,7 @@ class Dispatcher:
         assert generation.route is not None
         link, is_first_try = generation.route.answerer, not generation.last_attempt
         generation.full_links += (link,)
+        generation.journey.forget_leg()
         self._withdraw(generation)
         generation.attempt = generation.new_attempt()
         if generation.output_ids or generation.was_restarted:
@@ -311,7 +319,9 @@ class Dispatcher:
             message = f"the request failed {generation.num_failures} times; the last time, {cause}"
             self.end(generation, _unavailable(message))
             return
-        logger.info("Resuming a request after %d tokens: %s", len(generation.output_ids), cause)
+        rid, num_tokens = generation.client_rid, len(generation.output_ids)
+        logger.info("Request %r resumes after %d tokens: %s", rid, num_tokens, cause, extra={"rid": rid})
+        generation.journey.end_leg(cause)
         self.num_resumed += 1
         if blames_answerer and not is_blameless:
             self.trials.on_hidden_failure(link)
@@ -320,6 +330,7 @@ class Dispatcher:
     def _withdraw(self, generation: Generation) -> None:
         if deadline := self._waiting.pop(generation, None):
             deadline.cancel()
+        generation.journey.end_leg()
         generation.early_outputs.clear()
         self._placed.pop(generation, None)
         self._moves.cancel(generation)

@@ -14,6 +14,7 @@ from splitserve.protocol.messages import (
     Output,
     PromptRecords,
 )
+from splitserve.routing.journey import Journey
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity, Route
 
@@ -26,6 +27,7 @@ class Generation:
     """
 
     rid: str  # unique within this frontend, whatever the client calls its request
+    client_rid: str = ""
     request: GenerationRequest
     model: ModelInfo  # what it was made for, and from its first result on, what computed that
     report_interval: int = 1
@@ -56,6 +58,7 @@ class Generation:
     is_canary: bool = False  # its first route went through one
     placed_at: float | None = None  # this and the next on the monotonic clock
     first_token_at: float | None = None
+    journey: Journey = field(default_factory=Journey)
 
     @property
     def weight_version(self) -> str:

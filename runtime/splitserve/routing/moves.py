@@ -19,6 +19,7 @@ from splitserve.routing.pool import EnginePool
 
 MOVE_TIMEOUT_S = 10.0
 RETRY_S = 1.0  # nothing tells when a queue has room again, or an engine is no longer paused
+DRAINS = "its worker is shutting down"
 
 
 class Attempts(Protocol):
@@ -71,6 +72,7 @@ class Moves:
             return False
         self.num_moved += 1
         copy.target.send(TakeOver(generation.rid, copy.attempt, generation.output_ids[copy.num_output_ids :]))
+        generation.journey.end_leg(DRAINS)
         self._attempts.switch(generation, copy.target, copy.attempt)
         return True
 
@@ -118,6 +120,7 @@ class Moves:
         handoff = Handoff(side="receive", room=room, host=host, port=port, is_move=True)
         submit = Submit(
             rid=generation.rid,
+            client_rid=generation.client_rid,
             attempt=attempt,
             request=request,
             handoff=handoff,
@@ -146,6 +149,7 @@ class Moves:
 
     def _restart(self, generation: Generation) -> None:
         self.num_moved += 1
+        generation.journey.end_leg(DRAINS)
         self._attempts.restart(generation)
 
     def _set_timer(self, generation: Generation, delay_s: float, act: Callable[[Generation], None]) -> None:

@@ -170,6 +170,7 @@ class Planner:
         assert request.seat is not None
         if request.cached_tokens is None:
             request.cached_tokens = CachedTokens(device=min(request.num_scheduled_tokens, request.num_prompt_tokens))
+            request.stopwatch.start()
             self._counters.queue_time_s.add(time.monotonic() - request.arrived_at)
             self._counters.num_prompt_tokens += request.num_prompt_tokens
             self._counters.num_cached_tokens += request.cached_tokens.device

@@ -14,6 +14,7 @@ from splitserve.protocol.prefixes import key_ids_of, namespace_of
 from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.step import RowExtras
+from splitserve.scheduler.stopwatch import Stopwatch
 
 
 class RequestKey(NamedTuple):
@@ -43,6 +44,8 @@ class Request:
         """Raises `OverflowError` for a token id that is negative or beyond 32 bits."""
         inputs = submit.request
         self.frontend, self.rid, self.attempt = frontend, submit.rid, submit.attempt
+        self.client_rid = submit.client_rid or submit.rid
+        self.stopwatch = Stopwatch()
         self.arrived_at = time.monotonic()  # for the metrics alone: no decision depends on a clock
         self.sampling = inputs.sampling
         self.shaping = inputs.shaping
@@ -184,7 +187,7 @@ class Request:
     def report(self, finish: Finish | None) -> Output:
         """All that the frontend has not been told yet."""
         token_ids, self._unreported = self._unreported, []
-        cached_tokens = None if self._has_reported else self.cached_tokens
+        cached_tokens, laps_s = (None, None) if self._has_reported else (self.cached_tokens, self._laps_s())
         self._has_reported = True
         if self._report_interval == 1 and self._inspection is None:
             self._max_streaming_length = self._max_length
@@ -192,4 +195,9 @@ class Request:
         records = bytes(self._unreported_records[: len(token_ids) * self.record_bytes])
         self._unreported_records.clear()
         vector = self.vector if finish and finish.reason == "length" else b""
-        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens, records, vector=vector)
+        return Output(self.rid, self.attempt, position, token_ids, finish, cached_tokens, records, None, laps_s, vector)
+
+    def _laps_s(self) -> dict[str, float] | None:
+        if self.last_step:
+            self.stopwatch.lap("prefill")
+        return dict(self.stopwatch.laps_s) or None

@@ -29,6 +29,10 @@ from splitserve.scheduler.waiting import WaitingQueue
 logger = logging.getLogger(__name__)
 
 
+def _log(level: int, request: Request, news: str, *values: object) -> None:
+    logger.log(level, f"Request %r {news}", request.client_rid, *values, extra={"rid": request.client_rid})
+
+
 class Scheduler:
     """Each plan must be submitted before the next call, and results must be committed in the order of their plans."""
 
@@ -239,6 +243,7 @@ class Scheduler:
         self._outputs[frontend].append(Output(submit.rid, submit.attempt, len(submit.request.output_ids), [], finish))
 
     def _enqueue(self, request: Request) -> None:
+        _log(logging.DEBUG, request, "has come, with %d tokens", len(request.token_ids))
         self._requests[request.key] = request
         self.waiting.park(request)
         if request.awaits_guide:
@@ -279,6 +284,7 @@ class Scheduler:
     def _emit(self, request: Request, output: Output) -> None:
         self._outputs[request.frontend].append(output)
         if output.finish is not None:
+            _log(logging.DEBUG, request, "has ended: %s", output.finish.reason)
             self._forget(request)
 
     def _forget(self, request: Request) -> None:
@@ -297,6 +303,7 @@ class Scheduler:
         lease = Lease(request.seat.allocation.page_tables, length, token_ids[0] if is_complete else None, record)
         self._transfers.store(request, lease)
         if is_complete:
+            request.stopwatch.lap("prefill")
             self._planner.remove(request)
 
     def _on_transfer_ended(self, event: Ended) -> None:
@@ -310,17 +317,19 @@ class Scheduler:
         elif direction is Direction.LOAD:
             self._on_load_ended(event)
         elif event.error is None:
+            request.stopwatch.lap("send")
             self._end(request, Finish(reason="handed_off"))
         else:
-            logger.warning("Request %r was not handed off: %s", request.rid, event.error)
+            _log(logging.WARNING, request, "was not handed off: %s", event.error)
             self.counters.num_failed_stores += 1
             self._end(request, Finish(reason="error", status_code=503, message=f"the handoff failed: {event.error}"))
 
     def _on_load_ended(self, event: Ended) -> None:
         """A failed load is a cache miss: whatever did not arrive is computed here."""
         request = event.request
+        request.stopwatch.lap("receive")
         if event.error is not None:
-            logger.warning("Request %r prefills here, as its %s failed: %s", request.rid, event.source, event.error)
+            _log(logging.WARNING, request, "prefills here, as its %s failed: %s", event.source, event.error)
             self.counters.num_failed_loads += 1
         if request.seat is not None:
             self._count_loaded(request, event)
@@ -347,6 +356,7 @@ class Scheduler:
     def _on_restored(self, event: Restored) -> None:
         request = event.request
         request.is_restoring = False
+        request.stopwatch.lap("restore")
         if request.is_finished:
             self._seats.reclaim(request)
             return

@@ -142,7 +142,8 @@ class PeerTransfers:
         except (HandoffError, asyncio.CancelledError) as cause:
             error = str(cause)
         except Exception as cause:
-            logger.exception("The handoff of request %r failed unexpectedly", request.rid)
+            rid = request.client_rid
+            logger.exception("The handoff of request %r failed unexpectedly", rid, extra={"rid": rid})
             error = repr(cause)
         self.figures.on_end(exchange, error, was_aborted=request.is_finished)
         self._post(Ended(request, "peer", error, exchange.num_loaded_tokens, exchange.next_token_id, exchange.record))
