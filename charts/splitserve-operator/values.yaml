@@ -28,6 +28,20 @@ podMonitor:
   enabled: false
   labels: {}
 
+# A ConfigMap with a Grafana dashboard of all services. Grafana's sidecar finds it by these labels.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  # Where the sidecar looks, if that is not the release's namespace.
+  namespace: ""
+
+# A PrometheusRule with alerts for all services and the operator, if the cluster has the Prometheus Operator.
+alerts:
+  enabled: false
+  labels: {}
+  # Alerts to leave out, by their names in files/alerts.yaml.
+  omit: []
+
 # How often every service is checked even though no event came.
 resyncSeconds: 60
 

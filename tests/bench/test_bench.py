@@ -1,6 +1,8 @@
 import json
+import re
 
 import pytest
+from safetensors.torch import load_file
 
 from servers import Server
 from splitserve.bench import workloads
@@ -45,12 +47,51 @@ def test_bench_runs_an_engine_with_its_flags(tiny_model, tmp_path):
     assert report["W1"]["runs"] == [report["W1"]["median"]]
 
 
-def test_bench_streams_from_a_server_and_quotes_its_refusals(tiny_model, capsys):
-    with Server.worker(tiny_model).wait_ready() as server:
-        assert main(["--url", server.url, "--workloads", "W1", "--repeats", "1"]) == 0
-        assert server.metric("sglang:generation_tokens_total") == 2 * (256 + 1)
-        assert main(["--url", server.url, "--workloads", "W3"]) == 1
-        assert "answered 400" in capsys.readouterr().err
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with Server.worker(tiny_model) as server:
+        yield server.wait_ready()
+
+
+def test_bench_streams_from_a_server_and_quotes_its_refusals(server, capsys):
+    before = server.metric("sglang:generation_tokens_total")
+    assert main(["--url", server.url, "--workloads", "W1", "--repeats", "1"]) == 0
+    assert server.metric("sglang:generation_tokens_total") - before == 2 * (256 + 1)
+    assert main(["--url", server.url, "--workloads", "W3"]) == 1
+    assert "answered 400" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+def test_a_loads_figures_agree_with_the_servers_own_metrics(server, api, tmp_path):
+    def counts():
+        names = ("num_requests_total", "generation_tokens_total", "cached_tokens_total")
+        return [server.metric(f"sglang:{name}") for name in names]
+
+    before = counts()
+    flags = f"--load multi-turn --turns 2 --requests 3 --rate 50 --prompt-tokens 20 --output-tokens 6 --api {api}"
+    assert main(["--url", server.url, *flags.split(), "--json", str(tmp_path / "report.json")]) == 0
+    requests = json.loads((tmp_path / "report.json").read_text())["runs"][0]["requests"]
+    num_requests, num_tokens, num_cached = (new - old for new, old in zip(counts(), before, strict=True))
+    assert [request["output_tokens"] for request in requests] == [6] * 6
+    assert (num_requests, num_tokens) == (1 + 6, 2 + 6 * 6)  # with the untimed request
+    assert 0 < sum(request["cached_tokens"] for request in requests) == num_cached
+    assert all(0 < request["ttft_ms"] <= request["e2e_ms"] for request in requests)
+
+
+def test_a_start_tells_its_stages_and_where_the_memory_went(server, tiny_model):
+    stages = re.findall(r"engine: (.*) took [\d.]+ s", server.log)
+    assert [each for each in stages if each != "Fingerprinting the weights"] == [
+        "Importing the libraries",
+        "Loading the weights",
+        "Warming up",
+    ]
+    (summary,) = re.findall(r"engine: (Memory on cpu: .*)", server.log)
+    weight_bytes = sum(tensor.nbytes for tensor in load_file(f"{tiny_model}/model.safetensors").values())
+    assert f"weights: {weight_bytes / 2**10:.0f} KiB" in summary
+    assert "KV pool of 16,384 tokens: 8.0 MiB" in summary  # 2 layers, K and V, 2 heads of 16 floats
+    units = {"K": 2**10, "M": 2**20, "G": 2**30}
+    total, *parts = (float(number) * units[unit] for number, unit in re.findall(r"(-?[\d.]+) (.)iB", summary))
+    assert sum(parts) == pytest.approx(total, abs=2**25)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +100,7 @@ def test_bench_streams_from_a_server_and_quotes_its_refusals(tiny_model, capsys)
         (["--model", "qwen3-0.6b", "--workloads", "W9"], "'W9' is none of W1, W2, W3"),
         (["--model", "qwen3-0.6b", "--page-sise", "8"], "--page-sise"),
         (["--model", "qwen3-0.6b", "--json", "/absent/report.json"], "cannot write"),
+        (["--model", "qwen3-0.6b", "--rate", "2"], "--rate needs --url"),
         (["--url", "localhost:30000"], "must start with http"),
         (["--url", "http://localhost", "--page-size", "8"], "does not apply with --url"),
     ],

@@ -22,6 +22,14 @@ def start_and_hold_midway(origin, **settings):
     return filler
 
 
+def test_a_download_that_stalls_shows_how_far_it_has_come(origin):
+    origin.publish_version(1)
+    filler = start_and_hold_midway(origin, before="from splitserve import progress; progress.LINE_INTERVAL_S = 0.05")
+    wait_for_line(filler, f" of {MODEL_BYTES / 2**20:.1f} MiB (")
+    origin.proxy.release()
+    wait_for_line(filler, f" s, for {MODEL_BYTES / 2**20:.1f} MiB")
+
+
 def in_own_mounts(script, folder):
     """A command's prefix, which first runs `script` on the folder `$0` in a mount namespace of its own."""
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{script} && exec "$@"', str(folder)]

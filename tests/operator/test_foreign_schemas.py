@@ -1,32 +1,17 @@
 """What is written for other projects' controllers, against those projects' schemas."""
 
-import json
 from pathlib import Path
 
 import pytest
 import yaml
-from jsonschema import Draft7Validator
 
+from foreign_schemas import mistakes
 from splitserve_operator.local.render import render
 from splitserve_operator.resource.files import read_services
 from splitserve_operator.settings import Settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SETTINGS = Settings(allowed=("rdma", "gateway=*/*"))
-
-
-def closed(schema):
-    """As `kubectl apply` is, which refuses a field that the schema lacks."""
-    is_struct = schema.get("type") == "object" and schema.get("properties")
-    return {"additionalProperties": False} | schema if is_struct else schema
-
-
-SCHEMAS = json.loads((Path(__file__).parent / "schemas/foreign.json").read_text(), object_hook=closed)
-
-
-def mistakes(manifest):
-    validator = Draft7Validator(SCHEMAS[f"{manifest['apiVersion']} {manifest['kind']}"])
-    return [error.message for error in validator.iter_errors(manifest["spec"])]
 
 
 def rendered(example, **sections):

@@ -14,9 +14,9 @@ from splitserve.options import ServeOptions, from_mapping
 from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
 from splitserve.protocol.records import record_type
 from splitserve.runner.adapters import AdapterReader
+from splitserve.runner.builder import RunnerBuilder
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.residence import Residence
-from splitserve.runner.startup import RunnerBuilder
 from splitserve.scheduler.scheduler import Scheduler
 
 NO_TRANSFERS = SimpleNamespace(look_up=lambda request: None)
@@ -37,7 +37,7 @@ class LogitRig:
         kernels = dataclasses.replace(kernels, sample=self._record_and_sample)
         reader = AdapterReader(model, options.adapters, None) if options.adapters.is_enabled else None
         sizes = checkpoint.config.context_length, options.runner, options.scheduler
-        builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots(), self.residence)
+        builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots(), residence=self.residence)
         self.runner = builder.add_adapters(builder.build())
         self.guides = FakeGuides()
         self._model = SimpleNamespace(vocab_size=self.vocab_size, hidden_size=model.shape.width)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from splitserve.options import RouterOptions, ServeOptions, to_argv
+from splitserve.progress import RELAY_VARIABLE, has_terminal
 from splitserve.protocol.service import ROLE_LABEL, SERVICE_STATE_KEY, ServiceState, WorkerAddress
 from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.local.machine import Machine, claim_port
@@ -125,5 +126,5 @@ def _flags_of(container: Manifest) -> dict[str, Any]:
 def _environment(pod_env: list[Manifest], num_threads: int) -> dict[str, str]:
     threads = dict.fromkeys(THREAD_COUNT_VARIABLES, os.environ.get("OMP_NUM_THREADS", str(num_threads)))
     literals = {each["name"]: each.get("value", "") for each in pod_env if "valueFrom" not in each}
-    calm_progress_bars = {"TQDM_MININTERVAL": "5"}
-    return threads | calm_progress_bars | os.environ | literals
+    relay = {RELAY_VARIABLE: "1"} if has_terminal() else {}
+    return threads | relay | os.environ | literals

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from splitserve.progress import has_terminal, take_relayed, terminal_bars
+
 
 class Process:
     def __init__(self, label: str, argv: list[str], env: dict[str, str], port: int, state_folder: Path) -> None:
@@ -69,12 +71,23 @@ class Process:
         assert self._child.stdout is not None
         with self._child.stdout as output:
             for raw_line in output:
-                if line := raw_line.rstrip():
+                line, reading = take_relayed(raw_line.rstrip())
+                if line:
                     self._last_line = line
                     say(self.label, line)
+                if reading:
+                    with contextlib.suppress(OSError):
+                        terminal_bars().show(reading, _margin(self.label))
+        if has_terminal():
+            with contextlib.suppress(OSError):
+                terminal_bars().remove(_margin(self.label))
+
+
+def _margin(label: str) -> str:
+    return f"{label:<9} | "
 
 
 def say(label: str, line: str) -> None:
     # If nobody reads our output any more, the children's must still be drained or they would block.
     with contextlib.suppress(OSError):
-        sys.stderr.write(f"{label:<9} | {line}\n")
+        sys.stderr.write(f"{_margin(label)}{line}\n")

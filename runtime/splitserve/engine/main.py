@@ -18,6 +18,7 @@ import msgspec
 from splitserve.engine.lifeline import Launch, Report, encode_line
 from splitserve.errors import StartupError
 from splitserve.logs import configure_logging
+from splitserve.progress import stage
 
 logger = logging.getLogger("splitserve.engine")
 
@@ -46,10 +47,11 @@ def _serve(lifeline: socket.socket, launch: Launch, on_stop: contextlib.ExitStac
     gc.disable()  # the imports make many objects and hardly any garbage
     try:
         # Imported late, so that signals are ignored and the parent is watched during the seconds that torch takes.
-        from splitserve.runner.device import wake_gpu
+        with stage("Importing the libraries"):
+            from splitserve.runner.device import wake_gpu
 
-        wake_gpu(launch.options.runner)
-        from splitserve.engine.assembly import assemble
+            wake_gpu(launch.options.runner)
+            from splitserve.engine.assembly import assemble
 
         # A full collection would otherwise walk all of torch's objects.
         gc.freeze()

@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from splitserve.frontend.answer import Answer
+from splitserve.frontend.pairing import NO_TRANSFER_HOST
+from splitserve.frontend.serving import Serving
 from splitserve.options import MetricsOptions
 from splitserve.protocol.messages import CachedTokens, Distribution
 from splitserve.protocol.tally import Tally
@@ -129,13 +131,14 @@ class RequestMetrics:
 
     def __init__(self, metrics: Metrics, model_name: str, engine_type: str, *, is_streaming: bool) -> None:
         self._metrics = metrics
+        self._is_prefill = engine_type == "prefill"
         self._labels = (model_name, engine_type)
         self._by_mode = (*self._labels, "true" if is_streaming else "false")
         self._inter_token = metrics.inter_token.labels(*self._labels)
 
     def time_tokens(self, answer: Answer, num_before: int, elapsed_s: float) -> None:
         num_new = answer.num_tokens - num_before
-        if not num_new or not answer.query.serving.log_metrics:
+        if not num_new or not self._counts(answer.query.serving):
             return
         if num_before:
             self._inter_token.add(elapsed_s / num_new, num_new)
@@ -143,7 +146,7 @@ class RequestMetrics:
             self._metrics.first_token.labels(*self._by_mode).add(elapsed_s)
 
     def count_request(self, answer: Answer, *, is_aborted: bool) -> None:
-        if not answer.query.serving.log_metrics:
+        if not self._counts(answer.query.serving):
             return
         metrics, shaping = self._metrics, answer.generation.request.shaping
         metrics.requests.labels(*self._by_mode).inc()
@@ -157,3 +160,8 @@ class RequestMetrics:
             metrics.cached_tokens.labels(*self._labels, source).inc(getattr(answer.generation.cached_tokens, source))
         if not is_aborted:
             metrics.end_to_end.labels(*self._by_mode).add(answer.read_at - answer.arrived_at)
+
+    def _counts(self, serving: Serving) -> bool:
+        """Another router sends one request to both workers of a pair, and it is decode that answers."""
+        is_sending = self._is_prefill and serving.bootstrap is not None and serving.bootstrap.host != NO_TRANSFER_HOST
+        return serving.log_metrics and not is_sending

@@ -18,6 +18,7 @@ from splitserve.frontend.service import Frontend
 from splitserve.launch.credentials import accepting_context
 from splitserve.launch.listener import BACKLOG, Listener
 from splitserve.options import HttpOptions
+from splitserve.progress import erase_bar
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
     node = make_node()
     server = _Uvicorn(_config(listener, node, options))
     serving = asyncio.create_task(server.serve([listener.socket]))
+    erase_bar()
     print(f"Listening on {listener.url}", flush=True)
     running = asyncio.create_task(node.run())
     stopping = asyncio.create_task(_drain_on_signal(node, server, signals, options))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from splitserve.layers.context import StepContext
+from splitserve.progress import tracked
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
 from splitserve_kernels.suite import Kernels
@@ -133,7 +134,7 @@ def replace_projections(
     model: nn.Module, replace: Callable[[Projection, dict[str, tuple[int, int]]], Projection]
 ) -> None:
     """`replace` gets each layer with its `stored_shapes`, and returns it or another."""
-    for path, layer in projections(model).items():
+    for path, layer in tracked("Loading the quantized layers", projections(model).items()):
         model.set_submodule(path, replace(layer, layer.stored_shapes(path)))
 
 

@@ -1,9 +1,8 @@
 """From options to a model on its device, with its identity."""
 
-import logging
-import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,8 +24,7 @@ from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
 from splitserve.models.headless import drop_head
 from splitserve.options import ModelOptions
-
-logger = logging.getLogger(__name__)
+from splitserve.progress import stage
 
 
 @dataclass(frozen=True)
@@ -60,15 +58,14 @@ class Checkpoint:
 
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, and the fingerprint of its weights, their type and quantization, and its tokenizer."""
-        start = time.monotonic()
         model = self._outline(self.config.context_length, device)
         with ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
             derive_weights(model)
             model.check_loaded()
-            weight_digests = hashing.result() or ["dummy"]
-        logger.info("Loaded the weights in %.1f s", time.monotonic() - start)
+            with nullcontext() if hashing.done() else stage("Fingerprinting the weights"):
+                weight_digests = hashing.result() or ["dummy"]
         return model, self.identity()(weight_digests)
 
     def identity(self) -> Callable[[Sequence[str]], str]:

@@ -8,13 +8,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.errors import StartupError
 from splitserve.loading.snapshot import UnreachableError
 from splitserve.loading.trust import explain_distrust, trusting_private_cas
+from splitserve.progress import Stage
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 MAX_PARALLEL_FILES = 8
@@ -26,6 +29,28 @@ def split_file_name(name: str) -> tuple[str, str | None]:
     owner, _, rest = name.partition("/")
     repository, _, file_name = rest.partition("/")
     return (f"{owner}/{repository}", file_name) if file_name.endswith(".gguf") else (name, None)
+
+
+def _bars_that_feed(progress: Stage, num_files: int) -> Any:
+    """The hub's client makes a bar for each file as it starts on it. Until then, a file counts as an average one."""
+    sizes: list[int] = []
+
+    class Bar(tqdm):
+        def __init__(self, total: int | None = None, initial: int = 0, **_: object) -> None:
+            super().__init__(total=total, disable=True)  # type: ignore[no-untyped-call]
+            sizes.append(total or 0)
+            progress.total = sum(sizes) * max(num_files, len(sizes)) // len(sizes)
+            progress.advance(initial)
+
+        def update(self, n: int = 1) -> None:
+            progress.advance(n)
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without these two, Xet would make a second bar for the same bytes."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar
 
 
 class HubRepository:
@@ -46,10 +71,10 @@ class HubRepository:
             raise UnreachableError(f"{constants.ENDPOINT} names no commit and files for {self.name}; check HF_ENDPOINT")
         return info.sha, [file.rfilename for file in info.siblings]
 
-    def download(self, version: str, folder: Path, file_names: Sequence[str]) -> None:
+    def download(self, version: str, folder: Path, file_names: Sequence[str], progress: Stage) -> None:
         download = partial(huggingface_hub.hf_hub_download, self.name, revision=version, cache_dir=self.root.parent)
         with self._asking(), ThreadPoolExecutor(MAX_PARALLEL_FILES) as threads:
-            list(threads.map(download, file_names))
+            list(threads.map(partial(download, tqdm_class=_bars_that_feed(progress, len(file_names))), file_names))
 
     def remove_drafts(self) -> None:
         for draft in self.root.glob("blobs/*.*.incomplete"):

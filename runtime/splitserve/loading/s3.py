@@ -24,6 +24,7 @@ from splitserve.errors import StartupError
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.loading.snapshot import UnreachableError
 from splitserve.loading.trust import explain_distrust, trusting_private_cas
+from splitserve.progress import Stage
 
 CACHE_FOLDER = "s3-v1"
 PART_BYTES = 32 << 20
@@ -69,14 +70,15 @@ class BucketPath:
             raise StartupError(f"there are no files directly under {self.name}; give the path that holds config.json")
         return fingerprint(sorted(each.identity for each in self._objects.values())), sorted(self._objects)
 
-    def download(self, version: str, folder: Path, file_names: Sequence[str]) -> None:
+    def download(self, version: str, folder: Path, file_names: Sequence[str], progress: Stage) -> None:
         """Versions share the objects that did not change between them."""
         stored = {name: self.root / "objects" / self._objects[name].identity for name in file_names}
         (self.root / "objects").mkdir(exist_ok=True)
+        progress.total = sum(self._objects[name].size for name in file_names if not stored[name].exists())
         with self._client() as client:
             for name in file_names:
                 if not stored[name].exists():
-                    self._download(client, self._objects[name], stored[name])
+                    self._download(client, self._objects[name], stored[name], progress)
             # An upload that was under way at the first listing has left old files beside new ones.
             now = self._list(client)
             in_use = [*file_names, *(path.name for path in folder.iterdir())]
@@ -105,18 +107,19 @@ class BucketPath:
                 if MODULE_FOLDER.fullmatch(folder.removeprefix(self._prefix)):
                     yield from self._entries(client, folder)
 
-    def _download(self, client: Any, source: _Object, target: Path) -> None:
+    def _download(self, client: Any, source: _Object, target: Path, progress: Stage) -> None:
         draft = target.with_name(f"{uuid.uuid4().hex}.draft")
         try:
             with draft.open("wb") as file, ThreadPoolExecutor(MAX_PARALLEL_PARTS) as threads:
                 starts = range(0, source.size, PART_BYTES)
-                list(threads.map(lambda start: self._download_part(client, source, start, draft), starts))
+                for num_bytes in threads.map(lambda start: self._download_part(client, source, start, draft), starts):
+                    progress.advance(num_bytes)
                 os.fsync(file.fileno())  # or a node that loses power could leave holes under the final name
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _download_part(self, client: Any, source: _Object, start: int, draft: Path) -> None:
+    def _download_part(self, client: Any, source: _Object, start: int, draft: Path) -> int:
         end = min(start + PART_BYTES, source.size)
         for attempts_left in reversed(range(MAX_ATTEMPTS)):  # the client retries a request, but not its body
             reply = client.get_object(
@@ -134,7 +137,8 @@ class BucketPath:
                     if not attempts_left:
                         raise
                 else:
-                    return
+                    break
+        return end - start
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:

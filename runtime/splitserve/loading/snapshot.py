@@ -17,6 +17,7 @@ from typing import Protocol
 from splitserve.credentials import hide_credentials
 from splitserve.errors import StartupError
 from splitserve.loading.fill_lock import fill_lock
+from splitserve.progress import Stage, stage
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ class Remote(Protocol):
     def list_files(self) -> tuple[str, list[str]]:
         """The current version, and the names of its files."""
 
-    def download(self, version: str, folder: Path, file_names: Sequence[str]) -> None: ...
+    def download(self, version: str, folder: Path, file_names: Sequence[str], progress: Stage) -> None:
+        """Sets the total of `progress`, and advances it, in bytes."""
 
     def remove_drafts(self) -> None:
         """Free the space that killed downloads took. Called only under the lock."""
@@ -109,9 +111,11 @@ class Snapshot:
                 self.remote.remove_drafts()
             self._note_listing()  # first, or a part of the files could later pass for all of them
             if missing := self._missing(wanted):
-                logger.info("Downloading %d files of %s", len(missing), self.remote.name)
                 self.folder.mkdir(parents=True, exist_ok=True)
-                self.remote.download(self.version, self.folder, missing)
+                what = "the weights" if _has_weights(missing) else "the settings"
+                logger.info("Fetching %s of %s into %s", what, self.remote.name, self.remote.root)
+                with stage(f"Downloading {what}", in_bytes=True) as progress:
+                    self.remote.download(self.version, self.folder, missing, progress)
 
     def _note_listing(self) -> None:
         if self.file_names is not None and _read_listing(self.remote, self.version) is None:

@@ -16,6 +16,7 @@ from torch import nn
 from splitserve.errors import StartupError
 from splitserve.layers.weights import Projection, TransposedLinear
 from splitserve.models.decoder import Decoder
+from splitserve.progress import Stage, stage, tracked
 
 MAX_LOADING_THREADS = 8
 PIECE_BYTES = 8 << 20
@@ -64,8 +65,9 @@ def load_safetensors(model: Decoder, files: Sequence[Path], dealt_with: Collecti
     if (device := pieces[0].place.device).type == "cuda":
         torch.cuda.synchronize(device)  # the weights may have been given memory that an earlier kernel still uses
     num_threads = min(MAX_LOADING_THREADS, os.cpu_count() or 1, len(pieces))
-    with ThreadPoolExecutor(num_threads) as threads:
-        list(threads.map(_read_pieces, (pieces[first::num_threads] for first in range(num_threads))))
+    num_bytes = sum(piece.place.numel() * piece.dtype.itemsize for piece in pieces)
+    with stage("Loading the weights", num_bytes, in_bytes=True) as loading, ThreadPoolExecutor(num_threads) as threads:
+        list(threads.map(lambda first: _read_pieces(pieces[first::num_threads], loading), range(num_threads)))
 
 
 def _cut(whole: Piece) -> Iterator[Piece]:
@@ -87,7 +89,7 @@ def _tensor_starts(files: Sequence[Path]) -> dict[str, tuple[Path, int]]:
     return starts
 
 
-def _read_pieces(pieces: Sequence[Piece]) -> None:
+def _read_pieces(pieces: Sequence[Piece], loading: Stage) -> None:
     """Reading into pinned memory spares the page faults of a mapped file, and the driver's own staging."""
     device = pieces[0].place.device
     is_cuda = device.type == "cuda"
@@ -105,6 +107,7 @@ def _read_pieces(pieces: Sequence[Piece]) -> None:
             if num_bytes < len(stored):
                 raise StartupError(f"{path} was cut short while it was being read")
             place.copy_(stored.view(dtype).view(place.shape))
+            loading.advance(num_bytes)
 
 
 @contextlib.contextmanager
@@ -136,7 +139,7 @@ def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
 
 
 def fill_dummy(model: nn.Module) -> None:
-    for name, view in checkpoint_views(model).items():
+    for name, view in tracked("Making up weights", checkpoint_views(model).items()):
         fill_dummy_tensor(name, view if view.is_contiguous() else view.t())
 
 

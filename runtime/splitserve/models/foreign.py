@@ -161,7 +161,7 @@ class ForeignDecoder(Decoder):
 
 
 def _check_plain(whole: Any, blueprint: Blueprint) -> None:
-    if not whole._supports_attention_backend or whole._is_stateful:
+    if not whole._supports_attention_backend or getattr(whole, "_is_stateful", False):
         raise StartupError("it does not keep all its state behind transformers' attention interface")
     for name, parameter in whole.named_parameters():
         if parameter.dim() > 2:

@@ -87,6 +87,8 @@ class PooledPrompt(Value, frozen=True, kw_only=True):
     """Asks for the prompt's vector, and for no token. A model that pools takes no other request."""
 
     num_second_tokens: int = 0  # at its end, if it is a pair of texts
+
+
 class Picture(Value, frozen=True, kw_only=True):
     """What a vision encoder takes at once: an image or one tile of it, resized. It stands for a grid of tokens."""
 
@@ -224,6 +226,8 @@ class PoolingInfo(Value, frozen=True, kw_only=True):
     problem_type: str = ""  # as in config.json
     ranks_by_sigmoid: bool = False
     padding_id: int | None = None  # it reads the last token that is not this one
+
+
 class VisionInfo(Value, frozen=True, kw_only=True):
     """The pictures that a model takes."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from splitserve.errors import StartupError
+from splitserve.progress import tracked
 from splitserve.runner.forward import Computed, Forward
 from splitserve.runner.layout import StepLayout, StepSize
 from splitserve.runner.staging import Integers, staged
@@ -98,7 +99,8 @@ class StepGraphs:
         memory_pool, graphs = torch.cuda.graph_pool_handle(), []
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the larger
+            # The smaller ones then fit in the memory of the larger.
+            for size in tracked(f"Capturing {len(sizes)} CUDA graphs", sorted(sizes, reverse=True)):
                 try:
                     graphs.append(StepGraph(forward, size, memory_pool))
                 except RuntimeError as error:

@@ -1,57 +1,34 @@
-"""Brings up a runner: loads the model, sizes the KV pool and warms up every kernel."""
+"""Brings up a runner: loads the model, has the runner built, and describes both."""
 
-import dataclasses
-import functools
 import logging
-import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from splitserve.errors import StartupError
-from splitserve.layers.adapters import SlotMemory
-from splitserve.layers.quantized import held_bytes
-from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
-from splitserve.loading.pooling import Pooling
-from splitserve.models.bert import Encoder
-from splitserve.models.decoder import Decoder
 from splitserve.models.encoder_decoder import EncoderDecoder
-from splitserve.models.vision import VisionDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.options.adapters import AdapterOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
-from splitserve.runner import graphs, warm_up
-from splitserve.runner.adapted_runner import AdaptedRunner, with_adapters
 from splitserve.runner.adapters import AdapterReader
+from splitserve.runner.builder import RunnerBuilder
 from splitserve.runner.device import select_device, select_kernels
-from splitserve.runner.extra_rows import ExtraRows
-from splitserve.runner.forward import Forward
-from splitserve.runner.inspection import SLICE_TOKENS
-from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION, KvPool
-from splitserve.runner.layout import StepSize
+from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION
 from splitserve.runner.live_weights import LiveWeights
-from splitserve.runner.memory import GIB, device_memory, pool_bytes
+from splitserve.runner.memory import device_memory
 from splitserve.runner.memory_saver import MemorySaver
-from splitserve.runner.model_runner import ModelRunner
-from splitserve.runner.pool_sizes import PoolSizes
-from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.residence import Residence
-from splitserve.runner.rows import DeviceRows
-from splitserve.runner.vision import Vision, vision_of
-from splitserve.scheduler.step import Capacity, Runner
+from splitserve.runner.summary import memory_summary
+from splitserve.scheduler.step import Runner
 from splitserve.transfer.memory import PageMemory
-from splitserve_kernels.suite import Kernels
 
 logger = logging.getLogger(__name__)
-
-MIN_POOL_PAGES = 2
 
 
 @dataclass(frozen=True)
@@ -74,6 +51,7 @@ def start_runner(
     device = select_device(options)
     checkpoint = Checkpoint.fetch(model)
     config = checkpoint.config
+    memory_before = device_memory(device)
     residence = Residence(options, device)
     residence.check_room(checkpoint.weight_bytes())
     try:
@@ -81,7 +59,9 @@ def start_runner(
         kernels = select_kernels(options, device, decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
-        builder = RunnerBuilder(decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence)
+        builder = RunnerBuilder(
+            decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence
+        )
         runner = builder.build()
         whole = builder.add_adapters(runner)
     except torch.OutOfMemoryError:
@@ -114,136 +94,8 @@ def start_runner(
     weights = LiveWeights(decoder, checkpoint, model, layout, residence.locate)
     kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
     memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
+    logger.info("%s", memory_summary(str(device), memory_before, memory, runner.capacity))
     profiler = TorchProfiler(device)
     return StartedRunner(
         whole, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory, reader, residence.saver
     )
-
-
-class RunnerBuilder:
-    """Makes a runner for a loaded model."""
-
-    def __init__(
-        self,
-        model: Decoder,
-        kernels: Kernels,
-        context_length: int,
-        options: RunnerOptions,
-        limits: SchedulerOptions,
-        slots: SlotMemory | None = None,
-        pooling: Pooling | None = None,
-        residence: Residence | None = None,
-    ) -> None:
-        self._residence = residence or Residence(RunnerOptions(), model.embed_tokens.weight.device)
-        self._residence.adopt(vars(slots) if slots else {})
-        self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0) - self._residence.offloaded_bytes
-        self._slots = slots
-        self._pooling = pooling
-        self.graph_bytes = 0  # what it has set aside for graphs
-        self._model = model
-        self._kernels = kernels
-        self._options = options
-        self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
-        self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
-        budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
-        self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
-        self._limits = dataclasses.replace(self._limits, vision=vision_of(model, options))
-        self._vision = Vision(model, self._limits) if isinstance(model, VisionDecoder) else None
-
-    @functools.cached_property
-    def _sizes(self) -> PoolSizes:
-        return PoolSizes.of(self._model, self._options, self._limits.context_length, self._kv_dtype)
-
-    def build(self) -> ModelRunner:
-        if self._pooling and isinstance(self._model, Encoder):
-            if self._slots or self._options.kv_cache_dtype != "auto":
-                raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
-            return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
-        start = time.monotonic()
-        runner = self._warmed_up(self._runner_with(self._num_pages(), self._residence.empty_kv))
-        groups = runner.capacity.groups
-        logger.info(
-            "The KV pool holds %d tokens in %.2f GiB on %s. Warmed up in %.1f s, with %d CUDA graphs",
-            groups[0].num_pages * self._limits.page_size,
-            sum(group.num_pages * group.page_bytes for group in groups) / GIB,
-            self._device,
-            time.monotonic() - start,
-            len(runner.graphs),
-        )
-        return runner
-
-    def add_adapters(self, plain: ModelRunner) -> Runner:
-        """`plain` itself, unless there are slots."""
-        if self._slots is None:
-            return plain
-        return AdaptedRunner.of(plain, self._warmed_up(with_adapters(plain, self._slots)), self._slots)
-
-    def _warmed_up(self, runner: ModelRunner) -> ModelRunner:
-        warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
-        if sizes := self._graph_sizes():
-            free_bytes = device_memory(self._device).free_bytes
-            runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
-            self.graph_bytes += max(free_bytes - device_memory(self._device).free_bytes, 0)
-        return runner
-
-    def _runner_with(self, num_pages: int, empty: Callable[..., torch.Tensor] = torch.empty) -> ModelRunner:
-        limits = self._limits
-        num_sliding_pages = self._sizes.sliding_pages_for(num_pages)
-        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages, empty)
-        rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
-        forward = Forward(
-            self._model, self._kernels, rows.columns, pool, grids=self._vision.grids if self._vision else None
-        )
-        capacity = dataclasses.replace(limits, groups=pool.groups)
-        if self._pooling:
-            return PoolingRunner.of(capacity, rows, forward, self._pooling)
-        return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
-
-    def _num_pages(self) -> int:
-        options, limits = self._options, self._limits
-        step_bytes = self._step_bytes()
-        self._residence.leave_room(step_bytes)
-        encoder_bytes = self._vision.peak_bytes() if self._vision else 0
-        memory = device_memory(self._device)
-        memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)
-        weight_bytes = self.weight_bytes
-        budget_bytes = pool_bytes(
-            memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
-        )
-        num_pages = self._sizes.full_pages_within(budget_bytes)
-        if num_pages < MIN_POOL_PAGES:
-            raise StartupError(
-                f"no memory is left for KV on {self._device}: of {memory.total_bytes / GIB:.2f} GiB, "
-                f"{memory.free_bytes / GIB:.2f} are free, the weights hold {weight_bytes / GIB:.2f} and a step needs "
-                f"{step_bytes / GIB:.2f}; raise --mem-fraction-static or the memory, or lower --chunked-prefill-size"
-                + (f". Another {encoder_bytes / GIB:.2f} GiB are set aside for images" if encoder_bytes else "")
-            )
-        # A tiny model would otherwise get more pages than is worth the scheduler's bookkeeping.
-        max_tokens = options.max_total_tokens or limits.num_rows * limits.context_length
-        return min(num_pages, math.ceil(max_tokens / limits.page_size))
-
-    def _step_bytes(self) -> int:
-        """The memory that the largest step needs besides weights and KV: measured on a GPU, else estimated."""
-        if self._device.type != "cuda":
-            shape, limits = self._model.shape, self._limits
-            per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
-            return limits.max_step_tokens * per_token + max(limits.num_rows, SLICE_TOKENS) * shape.vocab_size * 16
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        resting_bytes = torch.cuda.memory_reserved()
-        runner = self._runner_with(num_pages=1)
-        warm_up.run_largest_step(with_adapters(runner, self._slots) if self._slots else runner)
-        return torch.cuda.max_memory_reserved() - resting_bytes
-
-    def _graph_sizes(self) -> list[StepSize]:
-        options, limits = self._options, self._limits
-        can_replay = self._device.type == "cuda" and self._kernels.graphs_decode and self._model.replays_graphs
-        if options.disable_cuda_graph or not can_replay:
-            return []
-        largest = min(limits.num_rows, limits.max_step_tokens, options.cuda_graph_max_bs or limits.num_rows)
-        batch_sizes = sorted(
-            {min(size, largest) for size in options.cuda_graph_bs or graphs.decode_batch_sizes(largest)}
-        )
-        num_layer_weights = num_projection_weights(self._model.layers[0])
-        max_mixed_tokens = min(limits.max_step_tokens, int(graphs.LAUNCH_BOUND_WORK / num_layer_weights))
-        return graphs.graph_sizes(batch_sizes, max_mixed_tokens if self._kernels.graphs_prefill else 0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from splitserve.progress import stage, tracked
 from splitserve.protocol.messages import Inspection, Sampling, Shaping
 from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.model_runner import ModelRunner
@@ -14,11 +15,12 @@ SHAPING = Shaping(repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 
 
 def run_largest_step(runner: ModelRunner) -> None:
     capacity = runner.capacity
-    runner.submit(_plan(capacity, capacity.max_step_tokens, capacity.num_rows - 1, with_extras=True)).result()
+    with stage("Measuring the largest step"):
+        runner.submit(_plan(capacity, capacity.max_step_tokens, capacity.num_rows - 1, with_extras=True)).result()
 
 
 def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
-    for size in sorted({min(size, runner.capacity.max_step_tokens) for size in sizes}):
+    for size in tracked("Warming up", sorted({min(size, runner.capacity.max_step_tokens) for size in sizes})):
         # A prompt alone, a prompt beside a decode, and decodes alone.
         for num_tokens, num_decodes in ((size, 0), (size + 1, 1), (size, size)):
             runner.submit(_plan(runner.capacity, num_tokens, num_decodes)).result()

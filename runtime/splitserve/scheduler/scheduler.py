@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from splitserve.cache.groups import CrossAttention
 from splitserve.cache.kv import KvCache
 from splitserve.cache.sliding import cache_for
 from splitserve.options import SchedulerOptions

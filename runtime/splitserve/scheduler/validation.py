@@ -5,16 +5,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
-from splitserve.cache.groups import CrossAttention
-from splitserve.protocol.messages import ModelInfo
-from splitserve.scheduler.step import Capacity
 
 import numpy as np
 
-from splitserve.protocol.messages import GenerationRequest, Inspection, Sampling, Shaping, Submit, VisionInfo
+from splitserve.cache.groups import CrossAttention
+from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Sampling, Shaping, Submit, VisionInfo
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_RECORDS_BYTES, MAX_TOP_LOGPROBS, record_type
 from splitserve.scheduler.pictures import find_flaw
 from splitserve.scheduler.request import Request
+from splitserve.scheduler.step import Capacity
 
 MAX_LOGIT_BIAS = 1e9
 MAX_EMBEDDING_VALUE = 1e4  # well within float16

@@ -10,6 +10,7 @@ const MODULES = [
   "gateway-api/gateway.networking.k8s.io/v1/HTTPRoute",
   "keda/keda.sh/v1alpha1/ScaledObject",
   "prometheus-operator/monitoring.coreos.com/v1/PodMonitor",
+  "prometheus-operator/monitoring.coreos.com/v1/PrometheusRule",
 ];
 
 // A model registers its schemas with a validator of the package's own, which is not exported.

@@ -14,6 +14,7 @@ from splitserve.loading.gguf.header import StoredTensor, read_header
 from splitserve.loading.gguf.settings import ROPE_FACTORS
 from splitserve.loading.weights import checkpoint_views
 from splitserve.models.decoder import Decoder
+from splitserve.progress import tracked
 from splitserve_kernels.quantized import Quantized
 from splitserve_kernels.quantized_linear_twin import dequantize
 
@@ -59,7 +60,7 @@ def load_gguf(model: Decoder, parts: Sequence[Path], dtype: torch.dtype, device:
 
     replace_projections(model, replace)
     allocate(model, device)
-    for name, view in checkpoint_views(model).items():
+    for name, view in tracked("Loading the weights", checkpoint_views(model).items()):
         matrix = take(name, tuple(view.shape))
         if isinstance(matrix, Quantized):
             for first in range(0, len(view), WIDENED_ROWS):
