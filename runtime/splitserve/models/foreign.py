@@ -49,7 +49,7 @@ class NoBody(nn.Module):
     """Leaves of a model its head, with whatever that does to the logits."""
 
     def forward(self, *arguments: Any, inputs_embeds: Tensor, **options: Any) -> BaseModelOutputWithPast:
-        return BaseModelOutputWithPast(last_hidden_state=inputs_embeds)  # type: ignore[arg-type]
+        return BaseModelOutputWithPast(last_hidden_state=inputs_embeds)
 
 
 class ForeignDecoder(Decoder):
