@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import torch
 from torch import distributed
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from splitserve import Engine
 from splitserve.bench.shapes import SHAPES, write_config
@@ -73,13 +74,12 @@ def trainer(flags: argparse.Namespace, options: dict[str, Any]) -> None:
     tensors = [torch.full_like(view, 0.01, device=device) for view in views.values()]
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    store = distributed.TCPStore(host, port, 2, True, PATIENCE, False, master_listen_fd=listener.detach())
+    store = TCPStore(host, port, 2, True, PATIENCE, False, master_listen_fd=listener.detach())
     with Engine(**options) as engine, ThreadPoolExecutor(1) as thread:
         joined = thread.submit(engine.init_weights_update_group, host, port, 1, 2, GROUP, backend)
-        own_store = distributed.PrefixStore(GROUP, store)
-        group, _ = distributed.distributed_c10d._new_process_group_helper(
-            2, 0, [], distributed.Backend(backend), own_store, GROUP, timeout=PATIENCE
-        )
+        own_store = PrefixStore(GROUP, store)
+        make_group: Any = distributed.distributed_c10d._new_process_group_helper
+        group, _ = make_group(2, 0, [], distributed.Backend(backend), own_store, GROUP, timeout=PATIENCE)
         print(joined.result())
         announcement = list(views), [each.dtype for each in tensors], [each.shape for each in tensors], GROUP
         for _ in range(flags.runs):

@@ -96,7 +96,9 @@ def deepseek_v3(blueprint: Blueprint) -> Decoder:
 
 def _routing(blueprint: Blueprint, *, is_grouped: bool) -> Routing:
     config = blueprint.config
-    groups = (blueprint.setting("n_group", 1), blueprint.setting("topk_group", 1)) if is_grouped else (1, 1)
+    groups: tuple[int, int] = (1, 1)
+    if is_grouped:
+        groups = blueprint.setting("n_group", 1), blueprint.setting("topk_group", 1)
     if groups[0] < 1 or config.n_routed_experts % groups[0]:
         raise StartupError(f"{config.n_routed_experts} experts do not divide into {groups[0]} groups")
     return Routing(config.n_routed_experts, config.num_experts_per_tok, *groups, scale=config.routed_scaling_factor)

@@ -11,11 +11,12 @@ import sys
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import msgspec
 import torch
 from torch import distributed
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from splitserve.protocol.trainer import ITEM_BYTES, Announced, Membership
 
@@ -29,13 +30,13 @@ class Group:
         if is_nccl and not (distributed.is_nccl_available() and torch.cuda.is_available()):
             raise ValueError("backend: nccl needs an NVIDIA GPU; use gloo")
         self._device = torch.device("cuda", gpu_id) if is_nccl else torch.device("cpu")
-        store: distributed.Store = distributed.TCPStore(member.host, member.port, member.world_size, False, PATIENCE)
+        store: Store = TCPStore(member.host, member.port, member.world_size, False, PATIENCE)
         # Trainers put the first before their keys, and torch the others.
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
-            store = distributed.PrefixStore(prefix, store)
+            store = PrefixStore(prefix, store)
         if is_nccl:
             torch.cuda.set_device(self._device)
-        backend = distributed.ProcessGroupNCCL if is_nccl else distributed.ProcessGroupGloo
+        backend: Any = distributed.ProcessGroupNCCL if is_nccl else distributed.ProcessGroupGloo
         self._backend = backend(store, member.rank, member.world_size, timeout=PATIENCE)
 
     def receive(self, announced: Announced) -> torch.Tensor:
