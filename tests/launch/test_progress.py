@@ -1,4 +1,4 @@
-"""What a start shows of its progress, and what `--help` imports."""
+"""What a start shows of its progress, and what it and `--help` import."""
 
 import contextlib
 import logging
@@ -86,3 +86,10 @@ def test_help_imports_no_heavy_library(command, banned):
     assert "usage: splitserve" in result.stdout.lower()
     assert "typer" in imported
     assert not imported & banned
+
+
+def test_an_engine_starts_without_the_libraries_that_only_some_models_need():
+    """They would nearly double the time of its imports, and warn of kernels that it never uses."""
+    program = "import gc, os, sys; gc.disable(); import splitserve.engine.assembly; print(*sys.modules); os._exit(0)"
+    imported = subprocess.check_output([sys.executable, "-u", "-c", program], text=True, timeout=PATIENCE_S).split()
+    assert {"torch", "torchao", "torch._dynamo", "transformers.modeling_utils"}.intersection(imported) == {"torch"}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -20,6 +20,7 @@ from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
+from splitserve.quiet import quiet_import
 from splitserve_kernels.operands import Rotary, Scoring
 
 IMPLEMENTATION = "splitserve"
@@ -40,9 +41,6 @@ def _attention(
 ) -> tuple[Tensor, None]:
     outputs = attend(module, query, key, value, settings | {"attention_mask": attention_mask})
     return outputs.view(1, query.shape[2], query.shape[1], -1), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class NoBody(nn.Module):
@@ -112,6 +110,10 @@ class ForeignDecoder(Decoder):
         return StartupError(f"{self._name} is not one of our families, and cannot run through transformers: {reason}")
 
     def _build(self, blueprint: Blueprint) -> None:
+        with quiet_import(), torch.device("cpu"):  # it takes seconds, which no other family should pay
+            from transformers import AttentionInterface
+
+        AttentionInterface.register(IMPLEMENTATION, _attention)
         config = copy.deepcopy(blueprint.config)
         whole = AutoModelForCausalLM.from_config(config, dtype=blueprint.dtype, attn_implementation="eager")
         _check_plain(whole, blueprint)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.models.t5.modeling_t5 import T5Attention
 
 from splitserve.errors import StartupError
 from splitserve.layers.answer_attention import AnswerAttention, PromptAttention
@@ -15,6 +14,7 @@ from splitserve.layers.weights import Embedding, Linear, RMSNorm, StackedLinear
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderShape
 from splitserve.models.encoder_decoder import EncoderDecoder
+from splitserve.quiet import quiet_import
 
 # From a checkpoint's names to ours, in turn.
 RENAMES = (
@@ -34,6 +34,9 @@ UNUSED = ("coder.embed_tokens.weight", "EncDecAttention.relative_attention_bias.
 
 class DistanceBias(Embedding):
     def __init__(self, blueprint: Blueprint, *, is_bidirectional: bool) -> None:
+        with quiet_import(), torch.device("cpu"):  # it takes seconds, which no other family should pay
+            from transformers.models.t5.modeling_t5 import T5Attention
+
         config = blueprint.config
         num_buckets, self.max_distance = config.relative_attention_num_buckets, config.relative_attention_max_distance
         super().__init__(num_buckets, config.num_heads, blueprint.dtype)

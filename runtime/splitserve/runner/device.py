@@ -12,6 +12,7 @@ from splitserve.errors import StartupError
 from splitserve.layers.attention import has_plain_attention
 from splitserve.models.decoder import Decoder
 from splitserve.options import RunnerOptions
+from splitserve.progress import stage
 from splitserve_kernels.cpu.library import BuildError
 from splitserve_kernels.suite import Kernels, cpu_suite, torch_suite, triton_suite
 
@@ -72,9 +73,10 @@ def select_kernels(options: RunnerOptions, device: torch.device, model: Decoder)
             raise StartupError(f"the attention backend {backend} needs an Ampere GPU or a later one; use torch_native")
         if device.type == "cpu" and dtype == torch.bfloat16:
             try:
-                return cpu_suite(
-                    attends_by_torch=decode == "torch_native" or options.kv_cache_dtype != "auto" or not is_plain
-                )
+                with stage("Compiling the CPU's kernels"):
+                    return cpu_suite(
+                        attends_by_torch=decode == "torch_native" or options.kv_cache_dtype != "auto" or not is_plain
+                    )
             except BuildError as error:
                 logger.warning("Decoding will be slower, because gcc could not build the CPU's kernels: %s", error)
         return torch_suite()
