@@ -79,6 +79,15 @@ class GroupBatch:
     prompt_lengths: Tensor | None = None  # [row]
 
 
+class Labels(NamedTuple):
+    """A layer's copy of the heavy channels of its keys, in the type of its cache."""
+
+    pages: Tensor  # [page, KV head, token, label channel]
+    channels: Tensor  # [KV head, label channel]: the key's channel that each is
+    page_table: Tensor  # [row, page index]
+    slots: Tensor  # [token]
+
+
 class Spans(NamedTuple):
     """For each token, the row and the positions that it attends to."""
 

@@ -20,6 +20,7 @@ from splitserve_kernels import (
     rows_twin,
     sampling_twin,
     span_attention_twin,
+    sparse_attention_twin,
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
@@ -29,6 +30,7 @@ from splitserve_kernels.operands import (
     Choices,
     Entries,
     GroupBatch,
+    Labels,
     LatentRotary,
     Norm,
     Rotary,
@@ -66,6 +68,9 @@ class Kernels:
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
     plan_latent: Callable[[GroupBatch], PlannedLatent]
     attend_to_spans: Callable[[Tensor, Tensor, GroupBatch, Spans, Tensor | None], Tensor]
+    plan_dense_remainder: Callable[[GroupBatch, bool, Tensor], PlannedDecode]
+    copy_labels: Callable[[Tensor, GroupBatch, Labels], None]
+    attend_sparsely: Callable[[Rotated, Tensor, GroupBatch, Labels, Tensor, int, Tensor], None]
     route: Callable[[Tensor, Tensor | None, Routing], Choices]
     add_experts: Callable[[Tensor, Choices, Matrix, Matrix, Tensor], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
@@ -89,6 +94,9 @@ def torch_suite() -> Kernels:
         plan_decode=decode_attention_twin.DecodeAttention,
         plan_latent=latent_attention_twin.LatentAttention,
         attend_to_spans=span_attention_twin.attend_to_spans,
+        plan_dense_remainder=sparse_attention_twin.plan_dense_remainder,
+        copy_labels=sparse_attention_twin.copy_labels,
+        attend_sparsely=sparse_attention_twin.attend_sparsely,
         route=experts_twin.route,
         add_experts=experts_twin.add_experts,
         mask_logits=mask_twin.mask_logits,
@@ -121,6 +129,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         rows,
         sampling,
         span_attention,
+        sparse_attention,
     )
     from splitserve_kernels.linear_tiles import token_count_limits
     from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
@@ -139,6 +148,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
 
         prefills["flashinfer"] = flashinfer_attention.FlashInferPrefill
         decodes["flashinfer"] = flashinfer_attention.FlashInferDecode
+    sparse = sparse_attention_twin if decode_backend == "torch_native" else sparse_attention
     planned_lengths = cudnn_attention.PLANNED_LENGTHS if prefill_backend == "cudnn" else ()
     return Kernels(
         prepare_batch=rows.prepare_batch,
@@ -151,6 +161,9 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         plan_decode=decodes[decode_backend],
         plan_latent=(latent_attention_twin if decode_backend == "torch_native" else latent_attention).LatentAttention,
         attend_to_spans=span_attention.attend_to_spans,
+        plan_dense_remainder=sparse.plan_dense_remainder,
+        copy_labels=sparse.copy_labels,
+        attend_sparsely=sparse.attend_sparsely,
         route=routing.route,
         add_experts=experts.add_experts,
         mask_logits=mask.mask_logits,

@@ -72,6 +72,14 @@ def bench(context: typer.Context) -> None:
     raise typer.Exit(main(context.args))
 
 
+@app.command(context_settings=_PASS_THROUGH)
+def calibrate(context: typer.Context) -> None:
+    """Write a model's channel file for double sparsity."""
+    from splitserve.launch.calibrate import main
+
+    raise typer.Exit(main(context.args))
+
+
 @app.command()
 def up(
     file: File,

@@ -12,14 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from adapter_cases import random_slots
-from kernel_cases import Step, latent_case, random_norm, random_rotary
+from kernel_cases import Step, empty_labels, latent_case, random_norm, random_rotary
 from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
 from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
-from splitserve_kernels.operands import Routing, Scoring, Spans
+from splitserve_kernels.operands import Rotated, Routing, Scoring, Spans
 from splitserve_kernels.quantized_linear import quantized_linear
 from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
 from splitserve_kernels.suite import triton_suite
@@ -70,6 +70,14 @@ def launch_spans():
     triton_suite().attend_to_spans(queries, cache, step.group(cache), Spans(*[step.entries.rows] * 3), queries[0].T)
 
 
+def launch_sparse(fp8=None):
+    kernels, step, queries = triton_suite(), Step([(5, 1)], num_groups=2), torch.empty(1, 32, 128).bfloat16()
+    cache = step.cache(8, 128, queries.dtype, [0]).to(fp8 or queries.dtype)
+    group, labels = step.group(cache, queries.dtype), empty_labels(step, cache, 32)
+    kernels.copy_labels(cache, group, labels)
+    kernels.attend_sparsely(Rotated(*[queries] * 3), cache, group, labels, step.batch.lengths, 256, queries)
+
+
 def launch_latent(dtype, fp8=None):
     _, group, operands = latent_case([(5, 1), (0, 9)], 16, 512, 64, dtype, fp8=fp8)
     triton_suite().plan_latent(group)(*operands)
@@ -113,6 +121,8 @@ def launch_adapters(num_inputs, widths, dtype):
 def launch_everything():
     launch_windows()
     launch_spans()
+    launch_sparse()
+    launch_sparse(torch.float8_e4m3fn)
     launch_latent(torch.bfloat16)
     launch_experts(1, Routing(16, 4, 4, 2, is_sigmoid=True, is_normalised=True), "fp8 by block")
     launch_experts(100, Routing(8, 2))

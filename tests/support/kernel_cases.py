@@ -9,7 +9,7 @@ from splitserve.protocol.messages import Sampling
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import PageGrant, RowSetup
 from splitserve_kernels import rows_twin
-from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, LatentRotary, Norm, Rotary
+from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, Labels, LatentRotary, Norm, Rotary
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -124,6 +124,14 @@ class Step:
             pages = self.rows.page_tables[0, row, positions // self.page_size]
             cache[pages, :, :, positions % self.page_size] = randn(length, 2, num_kv_heads, head_dim, dtype=dtype)
         return cache
+
+
+def empty_labels(step, cache, label_dim):
+    """With random channels, in the step's second group."""
+    num_pages, _, num_kv_heads, page_size, head_dim = cache.shape
+    pages = torch.full((num_pages, num_kv_heads, page_size, label_dim), torch.nan, device=DEVICE).to(cache.dtype)
+    channels = randn(num_kv_heads, head_dim).argsort()[:, :label_dim].int().contiguous()
+    return Labels(pages, channels, step.rows.page_tables[1], step.batch.slots[1])
 
 
 def latent_case(spans, num_heads, rank, rotary_dim, dtype, is_interleaved=True, fp8=None):

@@ -17,6 +17,7 @@ from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.builder import RunnerBuilder
 from splitserve.runner.device import select_device, select_kernels
 from splitserve.runner.residence import Residence
+from splitserve.runner.sparsity import Sparsity
 from splitserve.scheduler.scheduler import Scheduler
 
 NO_TRANSFERS = SimpleNamespace(look_up=lambda request: None)
@@ -31,6 +32,8 @@ class LogitRig:
         model, _ = self.residence.load(checkpoint)
         self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size
         kernels = kernels or select_kernels(options.runner, self.device, model)
+        if sparsity := Sparsity.of(options.runner, checkpoint.config):
+            sparsity.add_to(model)
         self._spare_row = options.scheduler.max_running_requests
         self._logits_by_row = torch.zeros(self._spare_row + 1, self.vocab_size, device=self.device)
         self._sample = kernels.sample

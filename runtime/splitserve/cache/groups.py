@@ -29,6 +29,14 @@ class CrossAttention(FullAttention):
 
 
 @dataclass(frozen=True)
+class KeyLabels(FullAttention):
+    """A few channels of every key, from which double sparsity estimates scores."""
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        return (self.num_kv_heads, page_size, self.head_dim)
+
+
+@dataclass(frozen=True)
 class Latent:
     """One vector for each token, which all heads read as both key and value."""
 

@@ -33,9 +33,9 @@ class Attention(CachingLayer):
         sizes = num_kv_heads, head_dim
         self.cache_kind = SlidingWindow(*sizes, window) if window else FullAttention(*sizes)
         self.rotary = rotary
-        self._channels: Tensor | None = None
+        self.channel_order: Tensor | None = None  # of queries and keys, if it is not the model's
         if rotary.cos_sin.shape[1] < head_dim:
-            cos_sin, self._channels = _widened(rotary.cos_sin, head_dim)
+            cos_sin, self.channel_order = _widened(rotary.cos_sin, head_dim)
             self.rotary = rotary._replace(cos_sin=cos_sin)
 
     def forward(self, qkv: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
@@ -43,9 +43,9 @@ class Attention(CachingLayer):
         group, pages = context.caches[self]
         attention: GroupAttention = context.groups[group]
         heads = qkv.view(qkv.shape[0], -1, self.cache_kind.head_dim)
-        if self._channels is not None:
+        if self.channel_order is not None:
             rotating = heads[:, : -self.cache_kind.num_kv_heads]
-            rotating.copy_(rotating.index_select(2, self._channels))
+            rotating.copy_(rotating.index_select(2, self.channel_order))
         attend = attention.for_last_tokens if last_tokens_only else attention.for_every_token
         return attend(heads, self.rotary, pages).flatten(1)
 

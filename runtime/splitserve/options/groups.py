@@ -1,7 +1,7 @@
 """The options of `splitserve serve`, grouped by the part that reads them."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -122,8 +122,21 @@ class RunnerOptions:
         0.0, "GiB of the GPU's memory to save, by keeping layers in host memory and copying them in for every step."
     )
     enable_memory_saver: bool = option(False, "Keep weights and KV in memory that /release_memory_occupation can free.")
+    enable_double_sparsity: bool = option(False, "Decode long sequences by attending to a few tokens, approximately.")
+    ds_channel_config_path: str | None = option(None, "Its channel file, from `splitserve calibrate` or for SGLang.")
+    ds_heavy_channel_num: Count = option(32, "The channels of a key that its scores are estimated from, in eights.")
+    ds_heavy_token_num: Count = option(256, "The tokens that each head attends to.")
+    ds_heavy_channel_type: Literal["qk", "q", "k"] = option("qk", "Which of the file's rankings of channels to use.")
+    ds_sparse_decode_threshold: Index = option(4096, "A request with fewer tokens than this attends to them all.")
 
     def __post_init__(self) -> None:
+        if self.enable_double_sparsity and self.ds_channel_config_path is None:
+            raise OptionError("--enable-double-sparsity needs a --ds-channel-config-path from `splitserve calibrate`")
+        for field in fields(self) if not self.enable_double_sparsity else ():
+            if field.name.startswith("ds_") and getattr(self, field.name) != field.default:
+                raise OptionError(f"--{field.name.replace('_', '-')} needs --enable-double-sparsity")
+        if self.ds_heavy_channel_num % 8:  # pages move as whole words
+            raise OptionError(f"--ds-heavy-channel-num: {self.ds_heavy_channel_num} is not a multiple of 8")
         if self.page_size & (self.page_size - 1):
             raise OptionError(f"--page-size: {self.page_size} is not a power of two")
 

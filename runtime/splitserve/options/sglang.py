@@ -16,6 +16,8 @@ IMPLEMENTED = """
     enable-trace otlp-traces-endpoint log-requests-format
     enable-hierarchical-cache hicache-ratio hicache-size hicache-write-policy hicache-storage-backend
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
+    enable-double-sparsity ds-channel-config-path ds-heavy-channel-num ds-heavy-token-num ds-heavy-channel-type
+    ds-sparse-decode-threshold
     swa-full-tokens-ratio disable-hybrid-swa-memory
     mm-process-config limit-mm-data-per-request
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
@@ -146,8 +148,7 @@ IGNORED = {
     """,
     "the host tier has one layout, page first, and one way to copy": "hicache-io-backend= hicache-mem-layout=",
     "it only tunes a feature that is not supported": """
-        fp8-gemm-backend= fp4-gemm-backend= ds-channel-config-path= ds-heavy-channel-num= ds-heavy-token-num=
-        ds-heavy-channel-type= ds-sparse-decode-threshold= hisparse-config= hierarchical-sparse-attention-extra-config=
+        fp8-gemm-backend= fp4-gemm-backend= hisparse-config= hierarchical-sparse-attention-extra-config=
         dllm-algorithm-config= dllm-fdfo trace-modules= forward-pass-metrics-worker-id=
         forward-pass-metrics-ipc-name= export-metrics-to-file-dir= tokenizer-metrics-custom-labels-header=
         sidecar-args= smg-http-sidecar-port= grpc-http-sidecar-port= remote-instance-weight-loader-backend=
@@ -175,7 +176,7 @@ REFUSED = {
     """,
     "other ways to offload than --cpu-offload-gb": "offload-group-size=-1",
     "other arithmetic": """
-        enable-deterministic-inference rl-on-policy-target= enable-fp32-lm-head enable-double-sparsity enable-hisparse
+        enable-deterministic-inference rl-on-policy-target= enable-fp32-lm-head enable-hisparse
         enable-mis dllm-algorithm= debug-tensor-dump-input-file= forward-hooks=
     """,
     "other implementations of models and tokenizers": """

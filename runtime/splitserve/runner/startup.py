@@ -24,6 +24,7 @@ from splitserve.runner.memory import device_memory
 from splitserve.runner.memory_saver import MemorySaver
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.residence import Residence
+from splitserve.runner.sparsity import Sparsity
 from splitserve.runner.summary import memory_summary
 from splitserve.scheduler.step import Runner
 from splitserve.transfer.memory import PageMemory
@@ -51,12 +52,15 @@ def start_runner(
     device = select_device(options)
     checkpoint = Checkpoint.fetch(model)
     config = checkpoint.config
+    sparsity = Sparsity.of(options, config)
     memory_before = device_memory(device)
     residence = Residence(options, device)
     residence.check_room(checkpoint.weight_bytes())
     try:
         decoder, model_fingerprint = residence.load(checkpoint)
         kernels = select_kernels(options, device, decoder)
+        if sparsity:
+            sparsity.add_to(decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
         builder = RunnerBuilder(
@@ -74,6 +78,8 @@ def start_runner(
         layout.append(options.kv_cache_dtype)
     if runner.capacity.groups[-1].slides:  # a handoff then has only the last window's pages
         layout.append("sliding")
+    if sparsity:
+        layout.append(sparsity.kv_layout)
     info = ModelInfo(
         model_path=model.model_path,
         model_type=config.transformers.model_type,
