@@ -96,6 +96,17 @@ class Spans(NamedTuple):
     ends: Tensor
 
 
+class Sights(NamedTuple):
+    """The pictures of its row that each token attends to. They lie one after the other in the row's page table."""
+
+    firsts: Tensor  # [token]
+    ends: Tensor  # [token]
+    min_tiles: Tensor  # [token]: it sees at least so many of each, though the last may be blank
+    tile_counts: Tensor  # [row, picture]
+    picture_tokens: int  # from one picture's first position to the next one's
+    tile_patches: int  # the positions that each tile fills
+
+
 class AdapterWeights(NamedTuple):
     """What all slots hold for one projection. In both tensors, blocks lie one stride apart, across slots too."""
 

@@ -21,6 +21,7 @@ from splitserve_kernels import (
     sampling_twin,
     span_attention_twin,
     sparse_attention_twin,
+    tile_attention_twin,
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
@@ -37,6 +38,7 @@ from splitserve_kernels.operands import (
     Rotated,
     Routing,
     Rows,
+    Sights,
     Spans,
 )
 from splitserve_kernels.quantized import Matrix, Quantized
@@ -71,6 +73,7 @@ class Kernels:
     plan_dense_remainder: Callable[[GroupBatch, bool, Tensor], PlannedDecode]
     copy_labels: Callable[[Tensor, GroupBatch, Labels], None]
     attend_sparsely: Callable[[Rotated, Tensor, GroupBatch, Labels, Tensor, int, Tensor], None]
+    plan_tiles: Callable[[GroupBatch, Sights], Callable[[Tensor, Tensor], Tensor]]
     route: Callable[[Tensor, Tensor | None, Routing], Choices]
     add_experts: Callable[[Tensor, Choices, Matrix, Matrix, Tensor], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
@@ -97,6 +100,7 @@ def torch_suite() -> Kernels:
         plan_dense_remainder=sparse_attention_twin.plan_dense_remainder,
         copy_labels=sparse_attention_twin.copy_labels,
         attend_sparsely=sparse_attention_twin.attend_sparsely,
+        plan_tiles=tile_attention_twin.TileAttention,
         route=experts_twin.route,
         add_experts=experts_twin.add_experts,
         mask_logits=mask_twin.mask_logits,
@@ -130,6 +134,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         sampling,
         span_attention,
         sparse_attention,
+        tile_attention,
     )
     from splitserve_kernels.linear_tiles import token_count_limits
     from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
@@ -164,6 +169,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         plan_dense_remainder=sparse.plan_dense_remainder,
         copy_labels=sparse.copy_labels,
         attend_sparsely=sparse.attend_sparsely,
+        plan_tiles=(tile_attention_twin if decode_backend == "torch_native" else tile_attention).TileAttention,
         route=routing.route,
         add_experts=experts.add_experts,
         mask_logits=mask.mask_logits,

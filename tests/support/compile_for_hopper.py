@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from adapter_cases import random_slots
-from kernel_cases import Step, empty_labels, latent_case, random_norm, random_rotary
+from kernel_cases import Step, empty_labels, latent_case, random_norm, random_rotary, tiles_case
 from quantized_cases import random_quantized
 from splitserve.protocol.messages import Sampling
 from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
@@ -78,6 +78,11 @@ def launch_sparse(fp8=None):
     kernels.attend_sparsely(Rotated(*[queries] * 3), cache, group, labels, step.batch.lengths, 256, queries)
 
 
+def launch_tiles(dtype, fp8=None):
+    group, sights, queries, cache = tiles_case(64, 8, 128, dtype, fp8)
+    triton_suite().plan_tiles(group, sights._replace(picture_tokens=1664, tile_patches=1601))(queries, cache)
+
+
 def launch_latent(dtype, fp8=None):
     _, group, operands = latent_case([(5, 1), (0, 9)], 16, 512, 64, dtype, fp8=fp8)
     triton_suite().plan_latent(group)(*operands)
@@ -123,6 +128,7 @@ def launch_everything():
     launch_spans()
     launch_sparse()
     launch_sparse(torch.float8_e4m3fn)
+    launch_tiles(torch.bfloat16)
     launch_latent(torch.bfloat16)
     launch_experts(1, Routing(16, 4, 4, 2, is_sigmoid=True, is_normalised=True), "fp8 by block")
     launch_experts(100, Routing(8, 2))

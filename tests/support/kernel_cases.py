@@ -9,7 +9,7 @@ from splitserve.protocol.messages import Sampling
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import PageGrant, RowSetup
 from splitserve_kernels import rows_twin
-from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, Labels, LatentRotary, Norm, Rotary
+from splitserve_kernels.operands import Entries, FreshPrompt, GroupBatch, Labels, LatentRotary, Norm, Rotary, Sights
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -132,6 +132,16 @@ def empty_labels(step, cache, label_dim):
     pages = torch.full((num_pages, num_kv_heads, page_size, label_dim), torch.nan, device=DEVICE).to(cache.dtype)
     channels = randn(num_kv_heads, head_dim).argsort()[:, :label_dim].int().contiguous()
     return Labels(pages, channels, step.rows.page_tables[1], step.batch.slots[1])
+
+
+def tiles_case(num_heads, num_kv_heads, head_dim, dtype, fp8=None):
+    """Two decodes and a prompt, padded as in a graph. Each row has three pictures, and the first token sees none."""
+    step = Step([(239, 1), (239, 1), (220, 20)], padding=1)
+    cache = torch.stack([step.cache(num_kv_heads, head_dim, dtype, [240] * 3) for _ in range(2)]).to(fp8 or dtype)
+    views = [(0, 0, 2), (1, 3, 0), *[(0, 3, 2)] * 3, *[(0, 1, 0)] * 2, *[(0, 2, 0)] * 9, *[(2, 3, 0)] * 8]
+    tile_counts = integers([[1, 2, 1]] * len(step.rows.tokens))
+    sights = Sights(*map(integers, zip(*views, strict=True)), tile_counts, picture_tokens=80, tile_patches=70)
+    return step.group(cache[0], dtype), sights, randn(len(views), num_heads, head_dim, dtype=dtype), cache
 
 
 def latent_case(spans, num_heads, rank, rotary_dim, dtype, is_interleaved=True, fp8=None):

@@ -15,6 +15,7 @@ from tiny_models import EOS_ID, tiny_tokenizer
 
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 IMAGE_TEXT = {"idefics3": "<image>", "qwen2_vl": QWEN_IMAGE, "qwen2_5_vl": QWEN_IMAGE}
+MLLAMA_IMAGE = "<|image|>"
 SPECIAL_TOKENS = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"),
@@ -40,11 +41,15 @@ TEXT = {
 QWEN_TEXT = TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
 
 
-def write_vision_model(folder, family):
+def image_text(family):
+    return MLLAMA_IMAGE if family == "mllama" else IMAGE_TEXT[family]
+
+
+def write_vision_model(folder, family, **text_settings):
     tokenizer = copy.deepcopy(tiny_tokenizer())
-    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
-    tokenizer.chat_template = TEMPLATE.replace("IMAGE", IMAGE_TEXT[family])
-    config, image_processor = _describe(family, tokenizer)
+    tokenizer.add_tokens([MLLAMA_IMAGE] if family == "mllama" else SPECIAL_TOKENS, special_tokens=True)
+    tokenizer.chat_template = TEMPLATE.replace("IMAGE", image_text(family))
+    config, image_processor = _mllama(tokenizer, text_settings) if family == "mllama" else _describe(family, tokenizer)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -75,6 +80,18 @@ def _rewrite_as_published(folder):
     (folder / "chat_template.jinja").unlink()
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+
+
+def _mllama(tokenizer, text_settings):
+    """As in Meta's, the image token is the first beyond the vocabulary."""
+    tokenizer.bos_token = "<|im_start|>"
+    text = TEXT | {"vocab_size": 512, "num_hidden_layers": 10, "cross_attention_layers": [3, 8]}
+    tower = {"hidden_size": 16, "intermediate_size": 32, "attention_heads": 2, "image_size": 40, "patch_size": 8}
+    tower |= {"num_hidden_layers": 2, "num_global_layers": 1}
+    tower |= {"intermediate_layers_indices": [0, 1], "vision_output_dim": 48}
+    config = transformers.MllamaConfig(text_config=text | text_settings, vision_config=tower, image_token_index=512)
+    scaling = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.27, 0.26, 0.28]}
+    return config, transformers.MllamaImageProcessorPil(size={"height": 40, "width": 40}, **scaling)
 
 
 def _describe(family, tokenizer):
@@ -116,6 +133,10 @@ def reference_inputs(model_path, text, images, **settings):
         image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(model_path, **settings)
         processor = transformers.Idefics3Processor(image_processor, tokenizer, model.model.image_seq_len)
         return dict(processor(text=text, images=list(images), return_tensors="pt"))
+    if model.config.model_type == "mllama":
+        image_processor = transformers.MllamaImageProcessorPil.from_pretrained(model_path, **settings)
+        processor = transformers.MllamaProcessor(image_processor, tokenizer)
+        return dict(processor(text=text, images=[list(images)], return_tensors="pt"))
     # Qwen's whole processor needs torchvision, for videos.
     pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(model_path, **settings)(images, return_tensors="pt")
     first, *others = text.split("<|image_pad|>")

@@ -2,8 +2,6 @@
 
 import dataclasses
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -12,52 +10,20 @@ import transformers
 from PIL import Image, ImageDraw
 
 import splitserve
-from logit_rig import LogitRig, worst_error
+from logit_rig import worst_error
 from splitserve.errors import StartupError
-from splitserve.frontend.images.processors import load_processor
-from splitserve.frontend.images.prompt import place_images
-from splitserve.frontend.tokenizer import Tokenizer
-from splitserve.options import FrontendOptions
-from splitserve.protocol.messages import FrontendBundle, Sampling
-from splitserve.runner import startup
+from splitserve.protocol.messages import Sampling
+from splitserve.runner import builder
 from splitserve.runner.layout import StepLayout, StepSize
 from splitserve.runner.memory import Memory
 from splitserve.runner.vision import Vision
 from splitserve.scheduler.step import RowSetup, StepPlan
 from splitserve_kernels.suite import triton_suite
 from tiny_vision import IMAGE_TEXT, noise_image, reference_answer, reference_inputs
+from vision_rig import NUM_TOKENS, VisionRig
 
 WIDE, TALL, LARGE = noise_image(72, 24), noise_image(24, 72), noise_image(200, 150, seed=1)
 INTRO = "ba be bi bo bu da de di do du fa fe fi fo fu ga ge gi go gu "
-NUM_TOKENS = 24
-
-
-class VisionRig(LogitRig):
-    def __init__(self, model_path, family, mm_process_config="{}", **settings):
-        super().__init__(model_path, **{"device": "cpu", "page_size": 8, "max_total_tokens": 2048} | settings)
-        self.model_path, self.family, self.vision = model_path, family, self.runner.capacity.vision
-        files = {path.name: path.read_bytes() for path in Path(model_path).iterdir()}
-        self.tokenizer = Tokenizer.from_files(files)
-        bundle = FrontendBundle(options=FrontendOptions(mm_process_config=mm_process_config), files=files)
-        self.processor = load_processor(bundle, SimpleNamespace(model_type=family, vision=self.vision), self.tokenizer)
-
-    def prompt(self, text, images, is_low_detail=False):
-        token_ids = self.tokenizer.encode(text.replace("@", IMAGE_TEXT[self.family]), "text", 4096)
-        processed = [self.processor.process(image, is_low_detail=is_low_detail) for image in images]
-        return place_images("text", token_ids, processed, self.vision)
-
-    def check(self, *cases, tolerance=1e-4):
-        """Each case is a text with an @ for each image, and the images."""
-        prompts, pictures = zip(*(self.prompt(*case) for case in cases), strict=True)
-        answers = self.generate(prompts, NUM_TOKENS, [{"pictures": each} for each in pictures])
-        for (text, images), prompt, answer in zip(cases, prompts, answers, strict=True):
-            text = text.replace("@", IMAGE_TEXT[self.family])
-            prompt_ids, token_ids, logits = reference_answer(self.model_path, text, images, NUM_TOKENS)
-            assert (prompt, answer.token_ids) == (prompt_ids, token_ids)
-            assert worst_error([answer.logits.cpu()], [logits]) < tolerance
-        return answers
-
-
 MIXED = (INTRO + "@ ka", [WIDE]), ("@ la @ le li @", [TALL, LARGE, TALL]), (INTRO + "ma", []), ("mo @", [LARGE])
 
 
@@ -142,7 +108,7 @@ def test_a_picture_is_encoded_once_for_all_prompts_that_have_it(vision_model, mo
 def test_an_image_is_scaled_down_to_the_limit_and_the_pool_gets_what_the_encoder_does_not_need(
     vision_model, monkeypatch
 ):
-    monkeypatch.setattr(startup, "device_memory", lambda device: Memory(2**27, 2**27))
+    monkeypatch.setattr(builder, "device_memory", lambda device: Memory(2**27, 2**27))
     path, settings = vision_model("qwen2_vl"), {"max_total_tokens": 2**24, "chunked_prefill_size": 64}
     unlimited, limited = (VisionRig(path, "qwen2_vl", max_image_tokens=limit, **settings) for limit in (None, 30))
     assert unlimited.scheduler.cache.num_pages < 0.7 * limited.scheduler.cache.num_pages

@@ -2,16 +2,22 @@
 
 import asyncio
 import os
+import socket
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
 from PIL import Image
 
 from image_host import ImageHost
 from splitserve.errors import OptionError
+from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.images.addresses import is_public
 from splitserve.frontend.images.download import download
 from splitserve.frontend.images.errors import ImageError
 from splitserve.frontend.images.files import open_image
+from splitserve.frontend.images.given import GivenImage
+from splitserve.frontend.images.loader import ImageLoader
 from splitserve.options import FrontendOptions
 from tiny_vision import base64_of, data_url, file_of, noise_image
 
@@ -57,6 +63,20 @@ def test_by_default_each_connection_is_judged_so_a_host_cannot_change_its_addres
     assert host.num_connections == 1
 
 
+def test_a_refusal_does_not_tell_whether_a_private_name_exists(host, monkeypatch):
+    def look_up(name, port, *_, **__):
+        if name != "known.test":
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", ("127.0.0.1", port))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver", aiohttp.ThreadedResolver)
+    for name in ("known.test", "unknown.test"):
+        with pytest.raises(ImageError, match="unknown or not public"):
+            fetch(f"http://{name}:{host.server_port}/image")
+    assert host.num_connections == 0
+
+
 def test_an_allowed_host_may_redirect_to_another(host):
     with ImageHost(b"") as first:
         assert fetch(f"{first.url}/redirect?{host.url}/image", first, host) == PNG
@@ -95,6 +115,16 @@ def test_files_come_only_from_within_the_allowed_folder(tmp_path):
     for name in ("../allowed-not.png", f"{folder}-not.png", "link.png", "pipe.png", "none.png", ".", "a\0.png"):
         with pytest.raises(ImageError, match="not a readable file within"):
             open_image(name, options)
+    with pytest.raises(ImageError, match="not a readable file within"):
+        open_image("a/../" * 1000 + "a b.png", options)
+
+
+def test_a_jpeg_may_be_progressive_but_not_have_scans_without_end():
+    jpeg = file_of(IMAGE, "JPEG", progressive=True)
+    assert open_image(jpeg, FrontendOptions()).size == (40, 30)
+    last_scan = jpeg[jpeg.rindex(b"\xff\xda") : -2]
+    with pytest.raises(ImageError, match="more than 100 scans"):
+        open_image(jpeg[:-2] + last_scan * 100 + jpeg[-2:], FrontendOptions())
 
 
 def test_base64_needs_no_header_and_a_photo_is_turned_upright():
@@ -122,3 +152,12 @@ def test_base64_needs_no_header_and_a_photo_is_turned_upright():
 def test_what_is_no_usable_image_is_refused_with_the_cause(source, problem):
     with pytest.raises(ImageError, match=problem):
         open_image(source, FrontendOptions())
+
+
+def test_gemma_3_refuses_an_image_by_name_before_it_is_fetched(host):
+    query = SimpleNamespace(images=(GivenImage("image_data", f"{host.url}/image"),))
+    options = FrontendOptions(allowed_media_hosts=(host.place,))
+    model = SimpleNamespace(image_processor=None, info=SimpleNamespace(model_type="gemma3"), options=options)
+    with pytest.raises(BadRequestError, match="takes no images: of Gemma 3, only the language model"):
+        asyncio.run(ImageLoader().load([query], model, limits_totals=True))
+    assert host.num_connections == 0

@@ -12,6 +12,7 @@ from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.shaping import shaping_of
 from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Picture, Sampling
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
+from splitserve.scheduler.pictures import text_start
 
 GREEDY_BELOW_TEMPERATURE = 1e-6
 MAX_LOGPROBS = 2**23  # what bounds a reply's memory: each is over a hundred bytes until it is sent
@@ -46,6 +47,10 @@ def build_requests(
         check_ids(query.field("stop_token_ids"), fields.stop_token_ids, model)
         check_ids(query.field("logit_bias"), fields.logit_bias, model)
     inspection = query.inspection and _checked_inspection(query, query.inspection, len(prompt_ids), model)
+    if inspection and inspection.prompt_position and inspection.prompt_position <= (start := text_start(pictures)):
+        if inspection.hidden_states:
+            raise BadRequestError("return_hidden_states", "this model has none for the positions of its images")
+        raise BadRequestError(query.names.prompt_position, f"must be at least {start}, as the images come before that")
     max_new_tokens = _fit_answer(query, len(prompt_ids), model, limits)
     if inspection:
         max_new_tokens = _fit_records(query, inspection, len(prompt_ids), max_new_tokens, model, limits)

@@ -1,6 +1,6 @@
 """What a layer needs from the step that it runs in. Models pass it along and never look inside."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,6 +59,14 @@ class StepAdapters(NamedTuple):
     entry_slots: Tensor
 
 
+class StepTiles(NamedTuple):
+    """For cross-attention to pictures."""
+
+    attend: Callable[[Tensor, Tensor], Tensor]  # from queries and a layer's cache
+    caches: Tensor  # [cross-attention layer, tile, page, ...]
+    is_before_pictures: Tensor  # [token, 1]; also if its request has none
+
+
 @dataclass(frozen=True)
 class StepContext:
     kernels: Kernels
@@ -67,6 +75,7 @@ class StepContext:
     caches: Mapping[nn.Module, LayerCache]
     adapters: StepAdapters | None = None
     rotation: tuple[Tensor, Tensor] | None = None  # for `GridAttention`
+    tiles: StepTiles | None = None
 
     def after_attention(self, last_tokens_only: bool) -> "StepContext":
         """For the layers that may see one token of each entry."""

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.weights import allocate
-from splitserve.models import bert, deepseek, gemma, gpt2, headless, idefics, llama, mixtures, qwen_vl, t5
+from splitserve.models import bert, deepseek, gemma, gpt2, headless, idefics, llama, mixtures, mllama, qwen_vl, t5
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 from splitserve.models.foreign import ForeignDecoder, is_foreign_decoder
@@ -23,6 +23,7 @@ FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "LlamaForCausalLM": llama.llama,
     "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": mixtures.Mixtral,
+    "MllamaForConditionalGeneration": mllama.Mllama,
     "Phi3ForCausalLM": llama.phi3,
     "Qwen2ForCausalLM": llama.qwen2,
     "Qwen2VLForConditionalGeneration": qwen_vl.qwen2_vl,

@@ -24,6 +24,14 @@ class VisionDecoder(Decoder):
         raise NotImplementedError
 
 
+class TileDecoder(VisionDecoder):
+    """A decoder whose text attends to pictures across. Its `encode` gives [position, tile, channel]."""
+
+    tile_patches: int
+    # For each cross-attention layer, from [patch, channel] to [patch, keys or values, head, channel].
+    patch_projections: nn.ModuleDict
+
+
 def vision_tower(tower_type: Any, blueprint: Blueprint) -> nn.Module:
     """One of transformers' own. It has no cache, so there is nothing in it for an engine to do better."""
     config: PreTrainedConfig = copy.deepcopy(blueprint.config.vision_config)

@@ -99,10 +99,11 @@ class Picture(Value, frozen=True, kw_only=True):
     gains: tuple[float, float, float] = (1.0, 1.0, 1.0)  # by channel; the encoder gets byte x gain + offset
     offsets: tuple[float, float, float] = (0.0, 0.0, 0.0)
     digest: bytes  # the SHA-256 of all but its position
+    num_positions: int = 0  # that it takes for cross-attention; then its grid is one of tiles
 
     @property
     def num_tokens(self) -> int:
-        return self.rows * self.columns
+        return self.num_positions or self.rows * self.columns
 
 
 class GenerationRequest(Value, frozen=True, kw_only=True):
@@ -236,6 +237,15 @@ class VisionInfo(Value, frozen=True, kw_only=True):
     patches_per_token: int
     max_picture_tokens: int
     tile_side: int = 0  # in pixels, if every picture is a square of one size
+    # If not 0, the model attends to pictures across. Each is then a grid of up to so many tiles of `token_side`, and
+    # takes `max_picture_tokens` positions at the start of the prompt. In the text, one image token stands for it.
+    max_tiles: int = 0
+
+    @property
+    def tile_grids(self) -> list[tuple[int, int]]:
+        """Their rows and columns, in the order in which Mllama numbers them."""
+        sides = range(1, self.max_tiles + 1)
+        return [(rows, columns) for rows in sides for columns in sides if rows * columns <= self.max_tiles]
 
     def pixels_for(self, num_tokens: int) -> int:
         """Along one side."""

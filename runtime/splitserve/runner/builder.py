@@ -14,7 +14,7 @@ from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.pooling import Pooling
 from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
-from splitserve.models.vision import VisionDecoder
+from splitserve.models.vision import TileDecoder, VisionDecoder
 from splitserve.options import RunnerOptions, SchedulerOptions
 from splitserve.runner import graphs, warm_up
 from splitserve.runner.adapted_runner import AdaptedRunner, with_adapters
@@ -29,6 +29,8 @@ from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.residence import Residence
 from splitserve.runner.rows import DeviceRows
+from splitserve.runner.tile_runner import TileRunner
+from splitserve.runner.tiles import RowTiles
 from splitserve.runner.vision import Vision, vision_of
 from splitserve.scheduler.step import Capacity, Runner
 from splitserve_kernels.suite import Kernels
@@ -100,6 +102,9 @@ class RunnerBuilder:
         capacity = dataclasses.replace(limits, groups=pool.groups)
         if self._pooling:
             return PoolingRunner.of(capacity, rows, forward, self._pooling)
+        if isinstance(self._model, TileDecoder):
+            forward = dataclasses.replace(forward, tiles=RowTiles(self._model, pool, limits))
+            return TileRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
         return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
 
     def _num_pages(self) -> int:

@@ -11,6 +11,7 @@ from splitserve.models.decoder import Decoder
 from splitserve.runner.adapters import RowAdapters
 from splitserve.runner.grids import RowGrids
 from splitserve.runner.kv_pool import KvPool
+from splitserve.runner.tiles import RowTiles
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Rows
 from splitserve_kernels.suite import Kernels
 
@@ -37,6 +38,7 @@ class Forward:
     pool: KvPool
     adapters: RowAdapters | None = None
     grids: RowGrids | None = None
+    tiles: RowTiles | None = None
 
     def __call__(self, entries: Entries, embeds: Sequence[Embeds] = ()) -> torch.Tensor:
         computed = self.compute(entries, embeds)
@@ -48,7 +50,8 @@ class Forward:
         groups = tuple(self._plan_attention(batch, group) for group in range(len(self.pool.groups)))
         adapters = None if self.adapters is None else self.adapters.for_step(batch)
         rotation = None if self.grids is None else self.grids.rotation(batch)
-        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters, rotation)
+        tiles = None if self.tiles is None else self.tiles.for_step(batch, self.kernels)
+        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters, rotation, tiles)
         hidden = self.model.embed_tokens(batch.token_ids)
         for first_token, values in embeds:
             hidden[first_token : first_token + len(values)] = values

@@ -72,6 +72,10 @@ class KvPool:
     def is_on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    def layers_of(self, group: int) -> torch.Tensor:
+        """[layer, page, ...]."""
+        return self._memory[group]
+
     def read_pages(self, group: int, page_ids: Sequence[int]) -> list[memoryview]:
         if self.device.type == "cpu":
             return self._views(group, page_ids)

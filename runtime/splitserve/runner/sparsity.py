@@ -13,6 +13,7 @@ from splitserve.loading.channels import ChannelFile
 from splitserve.loading.config import ModelConfig
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
+from splitserve.models.vision import TileDecoder
 from splitserve.options import RunnerOptions
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def checked_outline(config: ModelConfig) -> Decoder:
         reason = "it generates no tokens, and only those attend sparsely"
     elif any(isinstance(layer.cache_kind, Latent) for layer in layers):
         reason = "its latent attention (MLA) has no keys to take channels from"
-    elif len(layers) != len(attention_layers(model)):
+    elif len(layers) != len(attention_layers(model)) or isinstance(model, TileDecoder):
         reason = "it attends to the output of an encoder"
     elif all(layer.cache_kind.window for layer in layers):
         reason = "all its layers have a sliding window, and those stay dense"

@@ -17,7 +17,7 @@ from splitserve.runner.forward import Embeds
 from splitserve.runner.grids import RowGrids
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.staging import upload
-from splitserve.scheduler.pictures import Encoding, PictureBudget
+from splitserve.scheduler.pictures import Encoding, PictureBudget, Placement
 from splitserve.scheduler.step import Capacity, StepPlan
 
 PIXEL_COPIES = 4  # in float32, on their way into the encoder
@@ -28,11 +28,13 @@ def vision_of(model: Decoder, options: RunnerOptions) -> VisionInfo | None:
     vision = model.vision if isinstance(model, VisionDecoder) else None
     if vision and options.page_size < DIGEST_TOKENS:
         raise StartupError(f"--page-size: a model that takes images needs at least {DIGEST_TOKENS}, for their digests")
+    if vision and vision.max_tiles and (num_tokens := vision.max_picture_tokens) % options.page_size:
+        raise StartupError(f"--page-size: an image of this model takes {num_tokens} positions, which it must divide")
     if options.max_image_tokens is None:
         return vision
     if vision is None:
         raise StartupError("--max-image-tokens: this model takes no images")
-    if vision.tile_side:
+    if vision.tile_side or vision.max_tiles:
         raise StartupError("--max-image-tokens: this model's tiles have one size; get fewer with --mm-process-config")
     return replace(vision, max_picture_tokens=min(options.max_image_tokens, vision.max_picture_tokens))
 
@@ -49,28 +51,32 @@ class Vision:
         if self.grids:
             self.grids.update(plan.setups)
         embeds = []
-        for item, offset, picture, tokens, encoding, is_new in plan.placements:
-            if is_new:
-                self._embeddings[encoding] = self._encode(picture)
+        for placement in plan.placements:
+            item, offset = placement.item, placement.offset
             first_token = int(layout.token_ends[layout.entry_of_item[item]]) - plan.num_new_tokens[item] + offset
-            embeds.append(Embeds(first_token, self._embeddings[encoding][tokens.start : tokens.stop]))
+            embeds.append(Embeds(first_token, self.embeddings_of(placement)))
         return embeds
+
+    def embeddings_of(self, placement: Placement) -> torch.Tensor:
+        if placement.is_new:
+            self._embeddings[placement.encoding] = self._encode(placement.picture)
+        return self._embeddings[placement.encoding][placement.tokens.start : placement.tokens.stop]
 
     def peak_bytes(self) -> int:
         """Of the kept embeddings and the encoder's work on the largest picture: measured on a GPU, else estimated."""
         info, num_tokens = self._info, self._info.max_picture_tokens
         num_live_tokens = PictureBudget(info, self._max_step_tokens).max_live_tokens
-        kept_bytes = num_live_tokens * self._model.shape.width * self._dtype.itemsize
+        kept_bytes = num_live_tokens * max(info.max_tiles, 1) * self._model.shape.width * self._dtype.itemsize
+        rows = 1 if info.max_tiles else math.isqrt(num_tokens)
+        columns = info.max_tiles or -(-num_tokens // rows)
+        num_pixel_bytes = 3 * info.pixels_for(rows) * info.pixels_for(columns)
         if self._device.type != "cuda":
-            num_values = info.patches_per_token * self._model.values_per_patch + PIXEL_COPIES * 3 * info.token_side**2
-            return kept_bytes + num_tokens * num_values * torch.float32.itemsize
-        rows = math.isqrt(num_tokens)
-        columns = -(-num_tokens // rows)
-        pixels = bytes(3 * info.pixels_for(rows) * info.pixels_for(columns))
+            num_values = num_tokens * info.patches_per_token * self._model.values_per_patch
+            return kept_bytes + (num_values + PIXEL_COPIES * num_pixel_bytes) * torch.float32.itemsize
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         resting_bytes = torch.cuda.memory_reserved()
-        self._encode(Picture(position=0, rows=rows, columns=columns, pixels=pixels, digest=b""))
+        self._encode(Picture(position=0, rows=rows, columns=columns, pixels=bytes(num_pixel_bytes), digest=b""))
         return kept_bytes + torch.cuda.max_memory_reserved() - resting_bytes
 
     @torch.inference_mode()

@@ -41,7 +41,8 @@ class PictureBudget:
     def __init__(self, vision: VisionInfo | None, max_step_tokens: int) -> None:
         self._max_new_tokens = max_step_tokens // vision.patches_per_token if vision else 0
         self._max_picture_tokens = vision.max_picture_tokens if vision else 0
-        self._max_kept_tokens = max(2 * self._max_picture_tokens, MIN_KEPT_TOKENS)
+        embeddings_per_token = max(vision.max_tiles, 1) if vision else 1
+        self._max_kept_tokens = max(2 * self._max_picture_tokens, MIN_KEPT_TOKENS // embeddings_per_token)
         self._kept: OrderedDict[bytes, Encoding] = OrderedDict()
         self._num_kept_tokens = 0
 
@@ -91,6 +92,11 @@ def count_new_tokens(placements: Sequence[Placement]) -> int:
     return sum(placement.picture.num_tokens for placement in placements if placement.is_new)
 
 
+def text_start(pictures: Sequence[Picture]) -> int:
+    """The positions before it only hold KV for cross-attention, so they have no logits."""
+    return sum(picture.num_positions for picture in pictures)
+
+
 def find_flaw(pictures: Sequence[Picture], num_prompt_tokens: int, vision: VisionInfo | None) -> str | None:
     """Why the encoder cannot take them, if it cannot."""
     if vision is None:
@@ -105,6 +111,12 @@ def find_flaw(pictures: Sequence[Picture], num_prompt_tokens: int, vision: Visio
         is_tile = picture.rows == picture.columns == vision.tile_side // vision.token_side
         if picture.rows < 0 or len(picture.pixels) != 3 * height * width or (vision.tile_side and not is_tile):
             return f"{len(picture.pixels)} bytes are not a picture of {picture.rows} by {picture.columns} tokens"
+        if picture.num_positions != (vision.max_tiles and vision.max_picture_tokens):
+            return f"one takes {picture.num_positions} positions for cross-attention, which is not this model's number"
+        if vision.max_tiles and (picture.rows, picture.columns) not in vision.tile_grids:
+            return f"one has {picture.rows} by {picture.columns} tiles, and may have {vision.max_tiles}"
+        if vision.max_tiles and not end == picture.position < num_prompt_tokens - picture.num_tokens:
+            return f"the one at position {picture.position} does not come before all text"
         if not all(abs(each) <= MAX_SCALED_PIXEL for each in picture.gains + picture.offsets):
             return f"the scaling of its pixels is not within ±{MAX_SCALED_PIXEL:g}"
         if not end <= picture.position <= num_prompt_tokens - picture.num_tokens:

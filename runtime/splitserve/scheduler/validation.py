@@ -11,7 +11,7 @@ import numpy as np
 from splitserve.cache.groups import CrossAttention
 from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Sampling, Shaping, Submit, VisionInfo
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_RECORDS_BYTES, MAX_TOP_LOGPROBS, record_type
-from splitserve.scheduler.pictures import find_flaw
+from splitserve.scheduler.pictures import find_flaw, text_start
 from splitserve.scheduler.request import Request
 from splitserve.scheduler.step import Capacity
 
@@ -142,6 +142,8 @@ def _check_shaping(shaping: Shaping, vocab_size: int) -> None:
 
 
 def _check_embeds(inputs: GenerationRequest, hidden_size: int) -> None:
+    if inputs.pictures:
+        raise InvalidRequestError("input_embeds: a prompt of embeddings has no place for an image")
     if len(inputs.prompt_embeds) != 4 * hidden_size * len(inputs.prompt_ids):
         raise InvalidRequestError(
             f"input_embeds: each of the {len(inputs.prompt_ids)} tokens needs {hidden_size} values"
@@ -157,7 +159,10 @@ def _checked_record_bytes(inspection: Inspection, submit: Submit, limits: Reques
     _require(num_chosen <= MAX_CHOSEN_IDS, "chosen_ids", num_chosen, f"at most {MAX_CHOSEN_IDS} ids")
     _check_ids("chosen_ids", inspection.chosen_ids, limits.vocab_size)
     if (position := inspection.prompt_position) is not None:
-        _require(0 < position < num_prompt_tokens, "prompt_position", position, f"in [1, {num_prompt_tokens})")
+        first = text_start(submit.request.pictures) + 1
+        _require(
+            first <= position < num_prompt_tokens, "prompt_position", position, f"in [{first}, {num_prompt_tokens})"
+        )
         if submit.handoff is not None and submit.handoff.side == "receive":
             raise InvalidRequestError("prompt_position: the prompt's records come from the sender of a handoff")
         num_records += num_prompt_tokens - position

@@ -16,6 +16,8 @@ from splitserve.version import __version__
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"accept": "image/*", "accept-encoding": "identity", "user-agent": f"splitserve/{__version__}"}
+# Also for a name that has no address at all, or a client could find out which names the server's network has.
+NOT_PUBLIC = "its host is unknown or not public, and is not among --allowed-media-hosts"
 
 
 async def download(url: str, options: FrontendOptions) -> bytes:
@@ -32,6 +34,8 @@ async def download(url: str, options: FrontendOptions) -> bytes:
     except TimeoutError:
         raise ImageError(f"it did not come within {options.image_fetch_timeout:g} s") from None
     except (aiohttp.ClientError, OSError) as error:
+        if isinstance(error, aiohttp.ClientConnectorDNSError) and not places:
+            raise ImageError(NOT_PUBLIC) from None
         raise ImageError(f"it could not be fetched ({type(error).__name__})") from None
     except ValueError:
         raise ImageError("its URL, or one that it redirects to, is not valid") from None
@@ -65,5 +69,5 @@ def _public_socket(address_info: tuple[Any, ...]) -> socket.socket:
     """This sees the very address that is connected to, so a name cannot pass the check and then resolve elsewhere."""
     family, kind, protocol, _, address = address_info
     if not is_public(address[0]):
-        raise ImageError("its host has an address that is not public, and is not among --allowed-media-hosts")
+        raise ImageError(NOT_PUBLIC)
     return socket.socket(family, kind, protocol)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import os
 import re
 import stat
@@ -15,9 +16,12 @@ from splitserve.options import FrontendOptions
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # of Pillow's others, some run programs
 MAX_ASPECT_RATIO = 200  # resizing a longer strip takes far more memory than its pixels do
+MAX_JPEG_SCANS = 100  # each is a pass over all pixels, and takes only a few bytes of the file. Encoders write about 10
+MAX_PATH_CHARS = 4096  # resolving a path takes the square of its length
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)
 _JPEG_IN_BASE64 = "/9j/"
+_JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")  # its marker, and each length that its header can have
 
 
 def scheme_of(source: object) -> str | None:
@@ -29,6 +33,8 @@ def open_image(source: str | bytes | Image.Image, options: FrontendOptions) -> I
     content = _content_of(source, options) if isinstance(source, str) else source
     if isinstance(content, bytes) and len(content) > options.max_image_bytes:
         raise too_large(options.max_image_bytes)
+    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+        _check_scans(content)
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
         _check_size(*image.size, options.max_image_pixels)
@@ -41,6 +47,11 @@ def open_image(source: str | bytes | Image.Image, options: FrontendOptions) -> I
         raise ImageError(f"it is not an image in one of these formats: {', '.join(FORMATS)}") from None
     except Exception:  # Pillow raises every kind for a damaged file
         raise ImageError("the image is damaged, or cut short") from None
+
+
+def _check_scans(jpeg: bytes) -> None:
+    if any(itertools.islice(_JPEG_SCAN.finditer(jpeg), MAX_JPEG_SCANS, None)):
+        raise ImageError(f"it is a JPEG of more than {MAX_JPEG_SCANS} scans, which would take too long to decode")
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:
@@ -81,6 +92,8 @@ def _from_folder(name: str, options: FrontendOptions) -> bytes:
         raise ImageError("the server's files may not be named, unless it runs with --allowed-local-media-path")
     # One answer for all failures, so that it tells nothing of what is outside.
     refusal = ImageError("it is not a readable file within --allowed-local-media-path")
+    if len(name) > MAX_PATH_CHARS:
+        raise refusal
     try:
         folder = Path(options.allowed_local_media_path).expanduser().resolve()
         if not (path := (folder / name).resolve()).is_relative_to(folder):

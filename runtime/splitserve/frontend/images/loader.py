@@ -98,7 +98,8 @@ def _process(image: GivenImage, model: ServedModel) -> ProcessedImage:
 def _check(query: Query, model: ServedModel) -> None:
     field, own_limit = query.images[0].field, max_images(model.options.limit_mm_data_per_request)
     if model.image_processor is None:
-        raise BadRequestError(field, "this model takes no images")
+        why = ": of Gemma 3, only the language model is served" if model.info.model_type == "gemma3" else ""
+        raise BadRequestError(field, f"this model takes no images{why}")
     if isinstance(query.prompt, Embeds):
         raise BadRequestError(field, "a prompt of embeddings has no place for an image")
     if query.serving.session is not None:

@@ -43,6 +43,8 @@ class ImageProcessor:
         rows, columns = (side // self._vision.token_side for side in pixels.shape[1:])
         content = pixels.astype(np.uint8, copy=False).tobytes()
         fields: dict[str, Any] = {"rows": rows, "columns": columns, "gains": self._gains, "offsets": self._offsets}
+        if self._vision.max_tiles:
+            fields["num_positions"] = self._vision.max_picture_tokens
         digest = hashlib.sha256(msgspec.msgpack.encode(fields))
         digest.update(content)
         return Picture(position=0, pixels=content, digest=digest.digest(), **fields)
@@ -86,6 +88,24 @@ class WholeImageProcessor(ImageProcessor):
         return ProcessedImage([picture], [self._vision.image_token_id] * picture.num_tokens)
 
 
+class CanvasProcessor(ImageProcessor):
+    """For Mllama: one picture of whole tiles, in whose corner the image lies."""
+
+    def __init__(self, pretrained: Any, vision: VisionInfo, tokenizer: Tokenizer | None) -> None:
+        super().__init__(pretrained, vision, tokenizer)
+        if pretrained.size["height"] != vision.token_side or pretrained.max_image_tiles > vision.max_tiles:
+            raise ValueError(f"the model takes up to {vision.max_tiles} tiles, with sides of {vision.token_side}")
+
+    def process(self, image: Image.Image, *, is_low_detail: bool) -> ProcessedImage:
+        max_tiles, side = 1 if is_low_detail else self._pretrained.max_image_tiles, self._vision.token_side
+        result = self._pretrained([[image]], **_ONLY_RESIZE, max_image_tiles=max_tiles)
+        grids = msgspec.structs.replace(self._vision, max_tiles=max_tiles).tile_grids
+        rows, columns = grids[result["aspect_ratio_ids"][0][0] - 1]
+        tiles = result["pixel_values"][0][0][: rows * columns].reshape(rows, columns, 3, side, side)
+        picture = self._picture(tiles.transpose(2, 0, 3, 1, 4).reshape(3, rows * side, columns * side))
+        return ProcessedImage([picture], [self._vision.image_token_id])
+
+
 def load_processor(bundle: FrontendBundle, model: ModelInfo, tokenizer: Tokenizer | None) -> ImageProcessor:
     assert model.vision is not None
     processor_type, pretrained_type = _types_for(model.model_type)
@@ -100,7 +120,7 @@ def load_processor(bundle: FrontendBundle, model: ModelInfo, tokenizer: Tokenize
         trial = processor.process(Image.new("RGB", (64, 64)), is_low_detail=True).pictures[0]
     except Exception as error:  # transformers raises every kind for a bad setting
         raise StartupError(f"cannot load the image processor: {' '.join(str(error).split())[:200]}") from None
-    if flaw := find_flaw([trial], trial.num_tokens, model.vision):
+    if flaw := find_flaw([trial], trial.num_tokens + 1, model.vision):
         raise StartupError(f"the image processor's settings do not suit the model: {flaw}")
     return processor
 
@@ -111,6 +131,10 @@ def _types_for(model_type: str) -> tuple[type[ImageProcessor], Any]:
             from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
             return TileProcessor, Idefics3ImageProcessorPil
+        case "mllama":
+            from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+
+            return CanvasProcessor, MllamaImageProcessorPil
         case "qwen2_vl" | "qwen2_5_vl":
             from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 

@@ -25,14 +25,19 @@ class ProcessedImage:
 def place_images(
     field: str, prompt_ids: list[int], images: Sequence[ProcessedImage], vision: VisionInfo
 ) -> tuple[list[int], list[Picture]]:
-    """The prompt has one image token for each image, or already all of them, as transformers' processors write it."""
+    """The prompt has one image token for each image, or already all of them, as processors write it.
+
+    Pictures that the model attends to across get their tokens before the prompt, which stays as it is.
+    """
     if (num_bytes := sum(image.num_bytes for image in images)) > MAX_PIXEL_BYTES:
         raise BadRequestError(field, f"its images take {num_bytes} bytes once resized, and may take {MAX_PIXEL_BYTES}")
     pictures = [picture for image in images for picture in image.pictures]
     num_marks, num_tokens = prompt_ids.count(vision.image_token_id), sum(picture.num_tokens for picture in pictures)
-    if num_marks == len(images):
+    if num_marks == len(images) and vision.max_tiles:
+        prompt_ids = [vision.image_token_id] * num_tokens + prompt_ids
+    elif num_marks == len(images):
         prompt_ids = _expanded(field, prompt_ids, images, vision.image_token_id)
-    elif num_marks != num_tokens:
+    elif num_marks != num_tokens + (len(images) if vision.max_tiles else 0):
         raise BadRequestError(
             field, f"has the image token (id {vision.image_token_id}) {num_marks} times, for {len(images)} images"
         )
