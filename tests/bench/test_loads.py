@@ -173,8 +173,9 @@ def test_a_files_lines_go_out_as_they_are_and_each_run_takes_the_next(bench, ser
     assert [*sent[1:3], *sent[4:]] == [first, ("/v1/completions", [1, 2], 0), ("/v1/completions", "b", 0), first]
     assert {(body["model"], body["stream"]) for body in bodies(server)} == {("mock $model$", True)}
     assert "4 requests come from 3 lines" in result.out
-    bench("--api chat", lines=[{"prompt": "b"}])
+    bench("--api chat", lines=[{"prompt": "b", "messages": None, "max_tokens": 3.0}])
     assert bodies(server)[0]["messages"] == [{"role": "user", "content": "b"}]
+    assert repr(bodies(server)[0]["max_tokens"]) == "3"
 
 
 @pytest.mark.parametrize(

@@ -4,25 +4,30 @@ PYTHONPATH=tests/support python tests/observability/measure_overhead.py TOKENIZE
 
 Two routers, one with both and one with neither, take turns at the same load. Each token is read before the next is
 sent, so both write the same events, and the turns are short, so both meet the same neighbours. Each round has new
-processes, since two alike differ a little.
+processes, since two alike differ a little. Both costs are per second, so their share of a core is the share of its
+throughput that a saturated router loses.
 """
 
 import contextlib
 import json
+import os
 import random
+import re
 import socket
 import statistics
 import sys
 import time
 
 import psutil
+from tokenizers import Tokenizer
 
 from otlp_receiver import OtlpReceiver
 from scripted_engine import ScriptedWorker
 from servers import PATIENCE_S, Server
 
-NUM_STREAMS = 64
-NUM_TOKENS = 64  # of each answer
+# A wave must take well under a second, or the default rate of traces would not be reached.
+NUM_STREAMS = 32
+NUM_TOKENS = 32  # of each answer
 PAGE_INTERVAL_S = 1.0
 
 BODY = json.dumps({"prompt": [1000] * 128, "max_tokens": NUM_TOKENS, "stream": True}).encode()
@@ -60,22 +65,29 @@ class Side:
                 received += connection.recv(65536)
 
 
-def play_wave(sides):
+def word_ids(tokenizer_folder):
+    """Tokens that each make an event at once, as a part of a character would not."""
+    tokenizer = Tokenizer.from_file(f"{tokenizer_folder}/tokenizer.json")
+    return [each for each in tokenizer.get_vocab().values() if re.fullmatch(" [a-z]+", tokenizer.decode([each]))]
+
+
+def play_wave(sides, words):
     """An answer on each stream of each side."""
     for side in sides:
         side.begin()
     for position in range(NUM_TOKENS):
-        token_id = random.randrange(1000, 30000)
+        token_id = random.choice(words)
         for side in random.sample(sides, len(sides)):
             side.step(token_id, is_last=position == NUM_TOKENS - 1)
 
 
-def measure(plain, watched, duration_s):
+def measure(plain, watched, words, duration_s):
     """Each side's CPU time per token, and the share of a core by which they differ."""
-    play_wave([plain, watched])
+    for _ in range(5):
+        play_wave([plain, watched], words)
     before, began_at, num_waves, num_looks = (plain.cpu_s, watched.cpu_s), time.monotonic(), 0, 0
     while (elapsed_s := time.monotonic() - began_at) < duration_s:
-        play_wave([plain, watched])
+        play_wave([plain, watched], words)
         num_waves += 1
         while num_looks < (time.monotonic() - began_at) / PAGE_INTERVAL_S:  # all that an open page does
             watched.router.http.get("/ui/state").raise_for_status()
@@ -86,13 +98,14 @@ def measure(plain, watched, duration_s):
 
 
 def main(tokenizer_folder, num_rounds="5", duration_s="30"):
-    shares = []
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "5000"  # the default, which test servers shorten
+    shares, words = [], word_ids(tokenizer_folder)
     for _ in range(int(num_rounds)):
         with contextlib.ExitStack() as stack:
             collector = stack.enter_context(OtlpReceiver())
             tracing = ("--enable-trace", "--otlp-traces-endpoint", collector.grpc_endpoint)
             plain, watched = Side(stack, tokenizer_folder), Side(stack, tokenizer_folder, *tracing)
-            plain_s, watched_s, share = measure(plain, watched, float(duration_s))
+            plain_s, watched_s, share = measure(plain, watched, words, float(duration_s))
             num_traces = len({span.trace_id for span in collector.spans})
         shares.append(share)
         print(f"{plain_s * 1e6:.1f} and {watched_s * 1e6:.1f} us a token, {num_traces} traces: {share:+.2%} of a core")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 from chromium import chromium
 from scripted_service import Service
 from servers import PATIENCE_S, wait_until
-from splitserve.protocol.messages import Abort, CachedTokens, HandoffStatus
+from splitserve.protocol.messages import Abort, CachedTokens, HandoffStatus, PoolingInfo
 
 KEY = "open-sesame"
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script> **a** &amp;'
@@ -119,6 +120,23 @@ def test_workers_are_shown_by_role_and_revision_with_their_load(service, page):
     worker.status |= {"clock_s": 3, "num_generated_tokens": 500}
     expect(card).to_contain_text("tokens/s250")
     expect(page.get_by_role("figure").first).to_contain_text("peak 250")
+
+
+def test_a_model_that_embeds_shows_its_prompts_and_has_no_chat(service, page):
+    worker = service.add(pooling=PoolingInfo(size=1))
+    worker.status = {"num_running": 7, "clock_s": 1}
+    unlock(page)
+    expect(page.get_by_role("article")).to_contain_text("running7")
+    worker.status |= {"clock_s": 3, "num_prompt_tokens": 900}
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(service.router.http.post, "/encode", json={"input_ids": [5, 6]})
+        output = (attempt := worker.next_message()).output([], "length")
+        output.vector = bytes(4)
+        attempt.emit_outputs([output])
+    assert reply.result().status_code == 200
+    plots = [re.compile("Prompt tokens per second.*peak 450"), re.compile("Time per prompt.*peak")]
+    expect(page.get_by_role("figure")).to_have_text(plots)
+    expect(page.get_by_label("Message")).to_be_hidden()
 
 
 def test_a_worker_that_dies_shows_as_a_migration_while_the_text_goes_on(service, page, tiny_model, encode):

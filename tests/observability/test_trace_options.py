@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 
 from service_resources import service_resource
 from simulated_cluster import SimulatedCluster
 from splitserve.errors import OptionError
+from splitserve.frontend import spans, tracing
 from splitserve.launch import router, serve
-from splitserve.options import RouterOptions, ServeOptions, from_mapping
+from splitserve.options import RouterOptions, ServeOptions, TraceOptions, from_mapping
 
 
 def test_a_resource_gives_tracing_to_its_routers_and_the_log_format_to_all():
@@ -30,3 +33,17 @@ def test_a_bad_endpoint_is_refused_and_not_repeated(endpoint):
 def test_a_flag_of_tracing_is_refused_without_tracing():
     with pytest.raises(OptionError, match="--otlp-traces-endpoint needs --enable-trace"):
         from_mapping(RouterOptions, {"otlp_traces_endpoint": "collector:4317"})
+
+
+@pytest.mark.parametrize(("num_prompts", "n", "num_traces"), [(1, 1, 505), (2, 2, 126), (1000, 1, 32)])
+def test_the_default_rate_counts_each_answer_that_gets_spans(num_prompts, n, num_traces, monkeypatch):
+    """Calls come for 100 s, which earn 500 answers besides the first 5."""
+    clock, opening = SimpleNamespace(monotonic=lambda: 0), object()
+    monkeypatch.setattr(tracing, "time", clock)
+    monkeypatch.setattr(spans, "SpanWriter", lambda *_: object())
+    tracer = tracing.Tracer(TraceOptions(enable_trace=True), "router")
+    queries, traced = [SimpleNamespace(sampling=SimpleNamespace(n=n))] * num_prompts, 0
+    for tick in range(6401):
+        clock.monotonic = lambda tick=tick: tick / 64
+        traced += tracer.follow(opening, queries, "POST", "/", []) is not opening
+    assert traced == pytest.approx(num_traces, abs=1)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import signal
 import time
 from types import SimpleNamespace
@@ -12,10 +11,9 @@ from unittest import mock
 import pytest
 
 from fake_service import body_of, expected, fake_worker, post
-from otlp_receiver import OtlpReceiver
+from otlp_receiver import PARENT_ID, OtlpReceiver, caller
 from servers import Server, wait_until
 
-PARENT_ID = "00f067aa0ba902b7"
 JSON_LOGS = ("--log-format", "json", "--log-level", "debug")
 SLOW_STEP_S = 0.2
 
@@ -40,11 +38,6 @@ def service(tmp_path_factory):
         router.wait_for_workers(3)
         yield SimpleNamespace(collector=collector, router=router, prefill=prefill, decode=decode, spare=spare)
         assert "Traceback" not in router.log
-
-
-def caller(flags="01"):
-    trace_id = secrets.token_hex(16)
-    return trace_id, {"traceparent": f"00-{trace_id}-{PARENT_ID}-{flags}", "tracestate": "shop=7"}
 
 
 def send(server, prompt, num_tokens, headers, **fields):

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import splitserve
-from servers import Server
+from otlp_receiver import OtlpReceiver, caller
+from servers import Server, wait_until
 from stage import openai_client
 from tiny_poolers import MAX_TOKENS, framing_tokenizer, write_pooler
 
@@ -19,8 +20,12 @@ TEXTS = ["Bread rises in a warm place.", "Ada is the keeper of the lighthouse.",
 
 @pytest.fixture(scope="module")
 def servers():
-    with Server.worker(EMBEDDER, "--allow-auto-truncate") as embedder, Server.worker(RANKER, role="decode") as ranker:
-        yield {"embedder": embedder.wait_ready(), "ranker": ranker.wait_ready()}
+    with (
+        OtlpReceiver() as collector,
+        Server.worker(EMBEDDER, "--allow-auto-truncate", *collector.flags) as embedder,
+        Server.worker(RANKER, role="decode") as ranker,
+    ):
+        yield {"embedder": embedder.wait_ready(), "ranker": ranker.wait_ready(), "collector": collector}
         assert "Traceback" not in embedder.log + ranker.log
 
 
@@ -47,6 +52,18 @@ def test_embeddings_are_the_normalised_mean_that_the_checkpoint_asks_for(servers
     reply = server.http.post("/encode", json={"text": texts[1], "rid": "mine"}).json()
     assert_close(reply["embedding"], expected[1])
     assert reply["meta_info"]["id"] == "mine"
+
+
+@pytest.mark.hub
+def test_a_pooled_prompt_is_traced_and_counted_for_the_page(servers):
+    (trace_id, headers), http = caller(), servers["embedder"].http
+    usage = http.post("/v1/embeddings", json={"input": TEXTS[:2]}, headers=headers).json()["usage"]
+    root, spans = servers["collector"].trace(trace_id)
+    assert (root.name, root.attributes["gen_ai.usage.input_tokens"]) == ("POST /v1/embeddings", usage["prompt_tokens"])
+    answers = [span.span_id for span in spans if span.name == "answer"]
+    stages = [[span.name for span in spans if span.parent_id == answer] for answer in answers]
+    assert stages == [["prepare", "queue", "prefill"]] * 2
+    wait_until(lambda: http.get("/ui/state").json()["engines"][0]["load"]["num_tokens"], "the prompts are counted")
 
 
 @pytest.mark.hub

@@ -1,6 +1,7 @@
 """A collector on loopback, for OTLP over gRPC and over HTTP. It reads spans with the protocol's own definitions."""
 
 import http.server
+import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,6 +10,14 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from servers import wait_until
+
+PARENT_ID = "00f067aa0ba902b7"
+
+
+def caller(flags="01"):
+    """A new trace's id, and the headers that continue it."""
+    trace_id = secrets.token_hex(16)
+    return trace_id, {"traceparent": f"00-{trace_id}-{PARENT_ID}-{flags}", "tracestate": "shop=7"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,11 @@ class OtlpReceiver(trace_service_pb2_grpc.TraceServiceServicer):
         self._http = http.server.ThreadingHTTPServer(("127.0.0.1", 0), self._http_handler())
         self.http_endpoint = f"http://127.0.0.1:{self._http.server_port}/v1/traces"
         threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
+
+    @property
+    def flags(self):
+        """For a server that traces only the requests of a `caller`."""
+        return "--enable-trace", "--otlp-traces-endpoint", self.http_endpoint, "--max-traces-per-second", 0
 
     def trace(self, trace_id):
         """Its root, which is sent last, and the other spans in the order of their beginnings."""

@@ -45,7 +45,7 @@ class Server:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            env={"OTEL_BSP_SCHEDULE_DELAY": "200"} | os.environ | {"OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
 

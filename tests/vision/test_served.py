@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from image_host import ImageHost
+from otlp_receiver import OtlpReceiver, caller
 from servers import Server
 from stage import anthropic_client, openai_client
 from tiny_vision import QWEN_IMAGE, base64_of, data_url, file_of, noise_image, reference_answer
@@ -26,9 +27,12 @@ def service(vision_model):
         prefill, decode = (
             stack.enter_context(Server.worker(path, *flags, role=role)) for role in ("prefill", "decode")
         )
-        router = stack.enter_context(Server.router("--prefill", prefill.url, "--decode", decode.url))
+        collector = stack.enter_context(OtlpReceiver())
+        router = stack.enter_context(Server.router("--prefill", prefill.url, "--decode", decode.url, *collector.flags))
         router.wait_for_workers(2)
-        yield SimpleNamespace(path=path, router=router, decode=decode, allowed=allowed, other=other)
+        yield SimpleNamespace(
+            path=path, router=router, decode=decode, allowed=allowed, other=other, collector=collector
+        )
         assert "Traceback" not in router.log + prefill.log + decode.log
 
 
@@ -65,6 +69,16 @@ def test_a_batch_has_one_image_for_all_or_its_own_for_each_prompt(service):
     replies += generate(service, text=[one, f"ko {one}"], image_data=data_url(SECOND)).json()
     cases = (one, FIRST), (two, SECOND, FIRST), ("ki",), (one, SECOND), (f"ko {one}", SECOND)
     assert [reply["output_ids"] for reply in replies] == [expected_ids(service, *case) for case in cases]
+
+
+def test_a_trace_counts_an_images_tokens_and_holds_nothing_of_it(service):
+    trace_id, headers = caller()
+    body = {"text": f"ku {QWEN_IMAGE}", "image_data": f"{service.allowed.url}/image", "sampling_params": GREEDY}
+    reply = service.router.http.post("/generate", json=body, headers=headers).json()
+    root, spans = service.collector.trace(trace_id)
+    assert root.attributes["gen_ai.usage.input_tokens"] == reply["meta_info"]["prompt_tokens"]
+    assert [span.name for span in spans if span.name != "transfer"] == ["prepare", "queue", "prefill", "decode"]
+    assert service.allowed.url not in repr([root, *spans])
 
 
 def test_ids_from_transformers_own_processor_are_taken_as_they_are(service):

@@ -101,7 +101,7 @@ def _announce(url: str, model: str, question: str | None) -> None:
     lines = [f"\n> {question}\n{_ask(endpoint, request | {'temperature': 0})}"] if question else []
     curl = ["curl", endpoint, "-H", "Content-Type: application/json", "-d", json.dumps(request)]
     lines.append(f"\nServing {model} at {url} until Ctrl-C.")
-    lines.append(f"Chat and watch the workers at {url}/ui\nTry:\n  {shlex.join(curl)}\n")
+    lines.append(f"{'Watch' if path else 'Chat and watch'} the workers at {url}/ui\nTry:\n  {shlex.join(curl)}\n")
     print("\n".join(lines), flush=True)
 
 

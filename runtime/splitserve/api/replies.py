@@ -87,8 +87,10 @@ class CallResponse(Response):
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        frontend = self._frontend
-        opening = frontend.tracer.follow(frontend.call(self._queries), scope["method"], scope["path"], scope["headers"])
+        frontend, queries = self._frontend, self._queries
+        opening = frontend.tracer.follow(
+            frontend.call(queries), queries, scope["method"], scope["path"], scope["headers"]
+        )
         if not self._queries[0].is_streaming:
             async with opening as call:
                 response = await call.reply(self._whole)

@@ -50,7 +50,8 @@ def _request(line: str, api: Api | None) -> Json:
         raise ValueError(f"{error}; each line must be one JSON object") from None
     if isinstance(fields.get("body"), dict):  # a line of OpenAI's batch format
         fields = fields["body"]
-    fields = {name: value for name, value in fields.items() if value is not None}
+    # A table with gaps is saved with nulls in them, and with 200.0 for 200 in the rest of their columns.
+    fields = {name: _whole(value) for name, value in fields.items() if value is not None}
     known = msgspec.convert(fields, _Line)
     if (known.prompt is None) == (known.messages is None):
         raise ValueError(f"it needs either `prompt` or `messages`, and has {', '.join(fields)[:200] or 'no field'}")
@@ -62,3 +63,7 @@ def _request(line: str, api: Api | None) -> Json:
         del fields["prompt"]
         return fields | as_prompt(known.prompt, api)
     return fields
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -89,6 +89,7 @@ class Monitor:
             last_tokens_per_s=self._tokens_per_s,
             is_stuck=self._is_stuck(),
             num_generated_tokens=counters.num_generated_tokens,
+            num_prompt_tokens=counters.num_prompt_tokens,
             clock_s=time.monotonic(),
         )
 

@@ -27,11 +27,13 @@ class Overview:
             "server_id": self._server_id,
             "version": __version__,
             "model": frontend.served_model_name or (model and model.name),
+            "is_pooling": bool(model and model.info.pooling),
             "refusal": frontend.refusal,
             "num_open_calls": frontend.num_open_calls,
             "num_migrations": frontend.num_migrations,
             "first_token": frontend.metrics.first_token.count_and_sum(),
             "next_token": frontend.metrics.inter_token.count_and_sum(),
+            "whole_answer": frontend.metrics.end_to_end.count_and_sum(),
             "engines": [engine for worker in frontend.pool.workers.values() for engine in _engines_of(worker)],
         }
 
@@ -75,7 +77,7 @@ def _load_of(link: EngineLink) -> Json:
         "is_paused": status.is_paused,
         "num_running": status.num_running,
         "num_queued": status.num_queued,
-        "num_generated_tokens": status.num_generated_tokens,
+        "num_tokens": status.num_prompt_tokens if link.info.model.pooling else status.num_generated_tokens,
         "num_used_tokens": status.num_used_tokens,
         "num_cached_tokens": status.num_evictable_tokens,
         "max_tokens": link.info.max_total_num_tokens,

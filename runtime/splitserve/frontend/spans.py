@@ -19,11 +19,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call
 from splitserve.frontend.errors import RequestError
-from splitserve.frontend.stages import Stage, stages_of
+from splitserve.frontend.stages import MAX_TRACED_ANSWERS, Stage, stages_of
 from splitserve.routing.link import EngineLink
 from splitserve.version import __version__
 
-MAX_TRACED_ANSWERS = 16  # of one call, which may have thousands
 CLOSE_TIMEOUT_S = 5.0
 
 Attributes = dict[str, str | int | list[str]]

@@ -15,6 +15,8 @@ from splitserve.protocol.messages import CachedTokens
 from splitserve.routing.journey import FirstOutput, Leg
 from splitserve.routing.link import EngineLink
 
+MAX_TRACED_ANSWERS = 16  # of one call, which may have thousands
+
 StageName = Literal["prepare", "queue", "restore", "prefill", "transfer", "decode", "wait", "migration"]
 
 _STAGE_OF_LAP: dict[str, StageName] = {

@@ -3,11 +3,13 @@
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 
 from splitserve.frontend.call import Call
+from splitserve.frontend.query import Query
+from splitserve.frontend.stages import MAX_TRACED_ANSWERS
 from splitserve.options import TraceOptions
 
 if TYPE_CHECKING:
@@ -31,14 +33,19 @@ class Tracer:
         self._allowed_at = time.monotonic()
 
     def follow(
-        self, opening: AbstractAsyncContextManager[Call], method: str, path: str, headers: Iterable[tuple[bytes, bytes]]
+        self,
+        opening: AbstractAsyncContextManager[Call],
+        queries: Sequence[Query],
+        method: str,
+        path: str,
+        headers: Iterable[tuple[bytes, bytes]],
     ) -> AbstractAsyncContextManager[Call]:
         """`opening` itself, or one that also writes the call's trace."""
         if self._writer is None:
             return opening
         context = {name: value for name, value in headers if name in _CONTEXT_HEADERS}
         parent = _TRACEPARENT.fullmatch(context.get(b"traceparent", b""))
-        if not (int(parent[1], 16) & _SAMPLED if parent else self._take_allowance()):
+        if not (int(parent[1], 16) & _SAMPLED if parent else self._take_allowance(queries)):
             return opening
         carrier = {name.decode(): value.decode("latin-1") for name, value in context.items()}
         return _traced(self._writer, opening, method, path, carrier)
@@ -48,14 +55,14 @@ class Tracer:
         if self._writer is not None:
             self._writer.close()
 
-    def _take_allowance(self) -> bool:
+    def _take_allowance(self, queries: Sequence[Query]) -> bool:
         """A rate, and not a share: a quiet service traces every request, and a busy one pays a fixed price."""
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._allowed_at) * self._rate_per_s, self._max_allowance)
         self._allowed_at = now
         if self._allowance < 1:
             return False
-        self._allowance -= 1
+        self._allowance -= min(sum(query.sampling.n for query in queries), MAX_TRACED_ANSWERS)  # it may go into debt
         return True
 
 

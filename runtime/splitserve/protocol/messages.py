@@ -365,7 +365,8 @@ class EngineStatus(Message, frozen=True, kw_only=True):
     startup_s: float = 0.0
     last_tokens_per_s: float = 0.0  # unlike `tokens_per_s`, it stays when the engine falls idle
     is_stuck: bool = False  # its step has taken far longer than steps of that size do
-    num_generated_tokens: int = 0  # since the start
+    num_generated_tokens: int = 0  # this and the next since the start
+    num_prompt_tokens: int = 0
     clock_s: float = 0.0  # the engine's own, against which its counts give rates
 
 

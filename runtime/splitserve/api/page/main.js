@@ -36,6 +36,7 @@ function showState(state) {
   byId("version").textContent = `v${state.version}`;
   const totals = [counted(state.num_open_calls, "open request"), counted(state.num_migrations, "migration")];
   byId("totals").textContent = totals.join(" · ");
+  main.classList.toggle("pooling", state.is_pooling);
   rates.update(state.engines);
   plots.update(state, rates);
   showWorkers(byId("workers"), state.engines, rates);

@@ -59,7 +59,7 @@ class Rates {
     const entries = engines.filter((engine) => engine.load?.clock_s).map(({ id, load }) => {
       const last = this.byEngine.get(id);
       if (last && load.clock_s <= last.load.clock_s) return [id, last];
-      const numTokens = last && load.num_generated_tokens - last.load.num_generated_tokens;
+      const numTokens = last && load.num_tokens - last.load.num_tokens;
       return [id, { load, rate: last ? numTokens / (load.clock_s - last.load.clock_s) : 0 }];
     });
     this.byEngine = new Map(entries);
@@ -70,26 +70,43 @@ class Rates {
   }
 }
 
+// The title of the throughput, and those of the latencies by their names in the state.
+const GENERATING = {
+  throughput: "Generated tokens per second, on all workers",
+  latencies: { first_token: "Time to first token, mean", next_token: "Time per token, mean" },
+};
+const POOLING = {
+  throughput: "Prompt tokens per second, on all workers",
+  latencies: { whole_answer: "Time per prompt, mean" },
+};
+const LATENCY_TINTS = ["prefill", "transfer"];
+
 class Plots {
-  throughput = new Plot({ title: "Generated tokens per second, on all workers", tint: "decode", format: amount });
-  firstToken = new Plot({ title: "Time to first token, mean", tint: "prefill", format: duration });
-  nextToken = new Plot({ title: "Time per token, mean", tint: "transfer", format: duration });
   migrationTimes = [];
   last = null;
 
   constructor(container) {
-    container.append(this.throughput.element, this.firstToken.element, this.nextToken.element);
+    this.container = container;
   }
 
   update(state, rates) {
+    if (state.is_pooling !== this.last?.is_pooling) this.layOut(state.is_pooling ? POOLING : GENERATING);
     const now = performance.now() / 1000;
     const last = this.last?.server_id === state.server_id ? this.last : state;
     this.migrationTimes = this.migrationTimes.filter((at) => at > now - WINDOW_S);
     if (state.num_migrations > last.num_migrations) this.migrationTimes.push(now);
     this.throughput.add(now, sum(state.engines.map((engine) => rates.of(engine))), this.migrationTimes);
-    this.firstToken.add(now, meanBetween(last.first_token, state.first_token), this.migrationTimes);
-    this.nextToken.add(now, meanBetween(last.next_token, state.next_token), this.migrationTimes);
+    for (const { name, plot } of this.latencies) plot.add(now, meanBetween(last[name], state[name]), this.migrationTimes);
     this.last = state;
+  }
+
+  layOut({ throughput, latencies }) {
+    this.throughput = new Plot({ title: throughput, tint: "decode", format: amount });
+    this.latencies = Object.entries(latencies).map(([name, title], index) => ({
+      name,
+      plot: new Plot({ title, tint: LATENCY_TINTS[index], format: duration }),
+    }));
+    this.container.replaceChildren(this.throughput.element, ...this.latencies.map(({ plot }) => plot.element));
   }
 }
 
