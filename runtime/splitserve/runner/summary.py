@@ -12,7 +12,7 @@ def memory_summary(device: str, before: Memory, usage: MemoryUsage, capacity: Ca
     parts = {
         "in use before": before.total_bytes - before.free_bytes,
         "weights": usage.weight_bytes,
-        f"KV pool of {num_tokens:,} tokens": usage.kv_bytes,
+        **({f"KV pool of {num_tokens:,} tokens": usage.kv_bytes} if usage.kv_bytes else {}),  # an encoder has none
         **({"CUDA graphs": usage.graph_bytes} if usage.graph_bytes else {}),
     }
     parts["left for steps and all else"] = before.total_bytes - sum(parts.values())
