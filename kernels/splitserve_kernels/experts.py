@@ -2,6 +2,9 @@
 
 A *pair* is a token with one of its experts, numbered token x chosen + place. Pairs are sorted by expert. A program
 has some rows of one expert and goes through all its pairs, so the weights of an expert without any are never read.
+
+With far fewer pairs than experts, nearly all those programs would start only to find nothing to do. Then nothing is
+sorted, and a program has one pair.
 """
 
 from typing import Any
@@ -17,6 +20,7 @@ from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.operands import Choices
 from splitserve_kernels.quantized import Matrix, Quantized
 
+MIN_EXPERTS_PER_UNSORTED_PAIR = 4  # so that few experts are read twice
 SORT_BLOCK = 1024
 SUM_BLOCK = 512
 # For a step whose average expert has no more pairs than the first has tokens, and for a larger one.
@@ -54,6 +58,7 @@ def _sort_pairs(
 def _expert_matmul(
     inputs: tl.tensor,
     outputs: tl.tensor,
+    chosen_experts: tl.tensor,
     sorted_pairs: tl.tensor,
     spans: tl.tensor,
     codes: tl.tensor,
@@ -75,15 +80,22 @@ def _expert_matmul(
     let_next_start(CHAINED)
     PARTS: tl.constexpr = 2 if GATED else 1
     OUTPUTS: tl.constexpr = ROWS // PARTS
-    expert, lanes, first_output = tl.program_id(1), tl.arange(0, ROWS), tl.program_id(0) * OUTPUTS
+    lanes, first_output = tl.arange(0, ROWS), tl.program_id(0) * OUTPUTS
+    wait_for_inputs(CHAINED)
+    if spans is None:
+        start = tl.program_id(1)
+        expert, end = tl.load(chosen_experts + start), start + 1
+    else:
+        expert = tl.program_id(1)
+        start, end = tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1)
     row_ids = tl.minimum(first_output + lanes % OUTPUTS, NUM_OUTPUTS - 1)
     row_ids += (expert * PARTS + lanes // OUTPUTS) * NUM_OUTPUTS
     targets = first_output + tl.arange(0, OUTPUTS)[:, None]
-    wait_for_inputs(CHAINED)
-    start, end = tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1)
     for first_pair in range(start, end, PAIRS):
         places = first_pair + tl.arange(0, PAIRS)
-        pairs = tl.load(sorted_pairs + tl.minimum(places, end - 1)).to(tl.int64)
+        pairs = tl.minimum(places, end - 1).to(tl.int64)
+        if spans is not None:
+            pairs = tl.load(sorted_pairs + pairs).to(tl.int64)
         sources = inputs + (pairs // PAIRS_PER_INPUT)[:, None] * NUM_INPUTS
         result = tl.zeros((ROWS, PAIRS), tl.float32)
         for first in range(0, NUM_INPUTS, INPUTS):
@@ -130,17 +142,21 @@ def add_experts(
     """Adds to `residual` in place. The matrices have the experts' rows one after the other, gates before ups."""
     (num_tokens, num_chosen), num_experts = choices.experts.shape, choices.num_experts
     num_pairs, width = num_tokens * num_chosen, inputs.shape[1]
-    sorted_pairs, spans = choices.experts.new_empty(num_pairs), choices.experts.new_empty(num_experts, 2)
-    _sort_pairs[(num_experts,)](choices.experts, sorted_pairs, spans, num_pairs, SORT_BLOCK, **chained())
+    sorted_pairs, spans, num_spans = None, None, num_pairs
+    if num_pairs * MIN_EXPERTS_PER_UNSORTED_PAIR > num_experts:
+        sorted_pairs, spans = choices.experts.new_empty(num_pairs), choices.experts.new_empty(num_experts, 2)
+        _sort_pairs[(num_experts,)](choices.experts, sorted_pairs, spans, num_pairs, SORT_BLOCK, **chained())
+        num_spans = num_experts
     tiles = FEW_PAIRS_TILES if num_pairs <= FEW_PAIRS_TILES.block_tokens * num_experts else MANY_PAIRS_TILES
     block_inputs = tiles.block_inputs * 2 // inputs.itemsize
 
     def project(values: torch.Tensor, matrix: Matrix, gated: bool) -> torch.Tensor:
         num_parts = 2 if gated else 1
         outputs = inputs.new_empty(num_pairs, len(matrix) // num_experts // num_parts)
-        _expert_matmul[(triton.cdiv(outputs.shape[1], tiles.block_rows // num_parts), num_experts)](
+        _expert_matmul[(triton.cdiv(outputs.shape[1], tiles.block_rows // num_parts), num_spans)](
             values,
             outputs,
+            choices.experts,
             sorted_pairs,
             spans,
             **_matrix_arguments(matrix, block_inputs),

@@ -13,8 +13,9 @@ def _without_losing_groups(keys: tl.tensor, NUM_CHOSEN_GROUPS: tl.constexpr, BY_
     """`keys` is [group, member]."""
     merits = tl.max(keys, 1)
     if BY_BEST_TWO:
-        is_best = tl.arange(0, keys.shape[1])[None, :] == tl.argmax(keys, 1)[:, None]
-        merits += tl.max(tl.where(is_best, float("-inf"), keys), 1)
+        members = tl.arange(0, keys.shape[1])[None, :]
+        best = tl.min(tl.where(keys == merits[:, None], members, keys.shape[1]), 1)
+        merits += tl.max(tl.where(members == best[:, None], float("-inf"), keys), 1)
     groups = tl.arange(0, keys.shape[0])
     is_tied = (merits[None, :] == merits[:, None]) & (groups[None, :] < groups[:, None])
     num_ahead = tl.sum(((merits[None, :] > merits[:, None]) | is_tied).to(tl.int32), 1)

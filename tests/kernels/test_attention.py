@@ -92,9 +92,14 @@ def test_prefill_matches_its_twin(shape, dtype):
     case.assert_prefill_matches(PrefillAttention(case.group))
 
 
-@pytest.mark.parametrize(("window", "scoring"), [(1, Scoring()), (77, Scoring(0.3, 2.0))], ids=str)
-def test_windows_and_capped_scores_match_their_twins(window, scoring, dtype):
-    case = Case([(200, 1), (76, 1), (5, 1), (0, 150), (131, 9)], (2, 1, 64, 16, False), dtype, 1, window)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of lanes beyond the last token, which see nothing of a window
+@pytest.mark.parametrize(
+    ("window", "scoring", "spans"),
+    [(1, Scoring(), [(20, 1), (3, 5)]), (77, Scoring(0.3, 2.0), [(200, 1), (76, 1), (5, 1), (0, 150), (131, 9)])],
+    ids=["1", "77"],
+)
+def test_windows_and_capped_scores_match_their_twins(window, scoring, spans, dtype):
+    case = Case(spans, (2, 1, 64, 16, False), dtype, 1, window)
     case.rotary = case.rotary._replace(scoring=scoring)
     case.assert_decode_matches()
     case.assert_prefill_matches(PrefillAttention(case.group))

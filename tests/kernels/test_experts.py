@@ -49,6 +49,11 @@ def test_experts_match_their_twin(num_tokens, kind, dtype):
     assert_experts_match(num_tokens, Routing(4, 2, is_normalised=True), 136, 40, dtype, kind)
 
 
+@pytest.mark.parametrize("kind", [None, "fp8 by block"])
+def test_a_few_unsorted_pairs_match_the_twin(kind, dtype):
+    assert_experts_match(2, Routing(16, 2), 136, 40, dtype, kind)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [None, "fp8 by block"])
 @pytest.mark.parametrize("num_tokens", [1, 64, 3000])
