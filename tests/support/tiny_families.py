@@ -61,6 +61,7 @@ FOREIGN = {
     "granite": ("Granite", {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "logits_scaling": 2.0}),
     "cohere2": ("Cohere2", HYBRID),
     "gpt-neox": ("GPTNeoX", {"num_key_value_heads": 4}),
+    "opt": ("OPT", {"ffn_dim": 96}),
 }
 
 

@@ -5,19 +5,22 @@ attention, and if attention does nothing that our kernels lack. Both are checked
 """
 
 import copy
+import re
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import AutoModelForCausalLM
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions as BodyOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
+from splitserve.layers.pooling import NoHead
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 from splitserve.quiet import quiet_import
@@ -25,6 +28,7 @@ from splitserve_kernels.operands import Rotary, Scoring
 
 IMPLEMENTATION = "splitserve"
 KNOWN_SETTINGS = {"scaling", "softcap", "sliding_window", "position_ids"}
+UNUSED_NAMES = (r"\.(attention|attn)\.(masked_)?bias$",)  # causal masks, in older checkpoints
 NUM_CHECKED_TOKENS = 12
 MAX_CHECKED_ERROR = 0.1
 
@@ -46,8 +50,13 @@ def _attention(
 class NoBody(nn.Module):
     """Leaves of a model its head, with whatever that does to the logits."""
 
-    def forward(self, *arguments: Any, inputs_embeds: Tensor, **options: Any) -> BaseModelOutputWithPast:
-        return BaseModelOutputWithPast(last_hidden_state=inputs_embeds)
+    @property
+    def decoder(self) -> "NoBody":
+        """Some heads call this part of their body."""
+        return self
+
+    def forward(self, *arguments: Any, inputs_embeds: Tensor, **options: Any) -> BodyOutput:
+        return BodyOutput(last_hidden_state=inputs_embeds)
 
 
 class ForeignDecoder(Decoder):
@@ -64,7 +73,12 @@ class ForeignDecoder(Decoder):
             raise self._refusal(" ".join(repr(error).split())[:300]) from None
 
     def own_name(self, stored_name: str) -> str | None:
-        return self._own_names.get(stored_name, stored_name)
+        for renaming in self._renamings:
+            stored_name, _ = renaming.rename_source_key(stored_name)
+        name = self._own_names.get(stored_name) or self._own_names.get(f"{self.body.base_model_prefix}.{stored_name}")
+        if name is None:
+            return None if any(re.search(pattern, stored_name) for pattern in self._unused) else stored_name
+        return None if name.startswith("lm_head.") and isinstance(self.lm_head, NoHead) else name
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         def attend(module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, settings: object) -> Tensor:
@@ -75,32 +89,37 @@ class ForeignDecoder(Decoder):
         return context.keep_last_tokens(outputs) if last_tokens_only else outputs
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:
-        return self._head(inputs_embeds=hidden[None], use_cache=False).logits[0].contiguous()
+        return self.lm_head(hidden, context) if isinstance(self.lm_head, NoHead) else self._logits(hidden)
 
     @torch.inference_mode()
     def check_loaded(self) -> None:
-        """A prompt must come out the same whole and a token at a time."""
+        """A token at a time through the interface, a prompt must come out as it does whole from transformers alone."""
         positions = torch.arange(NUM_CHECKED_TOKENS, device=self.embed_tokens.weight.device)
-        embeddings = self.embed_tokens(positions * (self.shape.vocab_size // NUM_CHECKED_TOKENS))
+        token_ids = (positions + 1) * (self.shape.vocab_size // (NUM_CHECKED_TOKENS + 1))
+        embeddings = self.embed_tokens(token_ids)
         seen: dict[nn.Module, Tensor] = {}
 
-        def attend(
-            module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, settings: dict[str, Any]
-        ) -> Tensor:
-            new = torch.stack([keys, values]).to(queries.dtype)
-            keys, values = seen[module] = torch.cat([seen[module], new], dim=3) if module in seen else new
-            outputs = functional.scaled_dot_product_attention(
-                queries, keys, values, is_causal=queries.shape[2] > 1, scale=settings.get("scaling"), enable_gqa=True
-            )
-            return outputs[0].transpose(0, 1).contiguous().to(embeddings.dtype)
+        def attend(module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, settings: object) -> Tensor:
+            layer, new = self._attention_of[module], torch.stack([keys, values]).float()
+            seen[module] = torch.cat([seen[module], new], dim=3) if module in seen else new
+            keys, values = seen[module][:, 0, :, -layer.cache_kind.window :]
+            (scale, cap), head_dim = layer.rotary.scoring, queries.shape[3]
+            scores = queries.float().reshape(len(keys), -1, head_dim) @ keys.mT * (scale or head_dim**-0.5)
+            scores = scores if cap is None else cap * (scores / cap).tanh()
+            return (scores.softmax(2) @ values).to(embeddings.dtype)
 
-        whole = self._run(embeddings.clone(), positions, attend).float()
-        seen.clear()
-        apart = torch.cat(
-            [self._run(*each, attend) for each in zip(embeddings[:, None], positions[:, None], strict=True)]
-        )
+        steps = zip(embeddings[:, None], positions[:, None], strict=True)
+        apart = torch.cat([self._run(*step, attend) for step in steps])
+        self.body.config._attn_implementation = "eager"
+        whole = self.body(input_ids=token_ids[None], use_cache=False).last_hidden_state[0].float()
+        self.body.config._attn_implementation = IMPLEMENTATION
         if not (apart - whole).norm() <= MAX_CHECKED_ERROR * whole.norm():
-            raise self._refusal("its tokens affect each other outside of attention, or it ignores their positions")
+            raise self._refusal(
+                "it answers otherwise a token at a time, as when tokens affect each other outside of attention"
+            )
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._head(inputs_embeds=hidden[None], use_cache=False).logits[0].contiguous()
 
     def _run(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[None].long()}
@@ -112,6 +131,8 @@ class ForeignDecoder(Decoder):
     def _build(self, blueprint: Blueprint) -> None:
         with quiet_import(), torch.device("cpu"):  # it takes seconds, which no other family should pay
             from transformers import AttentionInterface
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import WeightRenaming
 
         AttentionInterface.register(IMPLEMENTATION, _attention)
         config = copy.deepcopy(blueprint.config)
@@ -119,6 +140,8 @@ class ForeignDecoder(Decoder):
         _check_plain(whole, blueprint)
         whole.eval().requires_grad_(False).config._attn_implementation = IMPLEMENTATION
         stored_names = {parameter: name for name, parameter in reversed(list(whole.named_parameters()))}
+        self._renamings = [each for each in get_model_conversion_mapping(whole) if isinstance(each, WeightRenaming)]
+        self._unused = [*UNUSED_NAMES, *(whole._keys_to_ignore_on_load_unexpected or ())]
         self.body = whole.base_model
         self.embed_tokens, self.lm_head = whole.get_input_embeddings(), whole.get_output_embeddings()
         self.norm = nn.Identity()  # the body ends with it
@@ -137,6 +160,7 @@ class ForeignDecoder(Decoder):
                     whole._init_weights(module)
         setattr(whole, whole.base_model_prefix, NoBody())
         self._head = whole.forward
+        self._logits(torch.empty(1, self.shape.width, dtype=blueprint.dtype))  # so that it fails now, if at all
 
     def _find_attention(self, blueprint: Blueprint) -> dict[nn.Module, Attention]:
         """By a forward pass without values."""
@@ -149,7 +173,7 @@ class ForeignDecoder(Decoder):
                 raise StartupError(f"its attention takes {min(others)}")
             if module in found or keys.shape != values.shape or not getattr(module, "is_causal", True):
                 raise StartupError("its attention is not one causal product over keys and values of one size")
-            window = blueprint.window(len(found)) if hasattr(type(blueprint.config), "sliding_window") else 0
+            window = _window(blueprint, len(found), settings.get("sliding_window") or 0)
             scoring = Scoring(settings.get("scaling"), settings.get("softcap"))
             _, num_kv_heads, _, head_dim = keys.shape
             rotary = Rotary(blueprint.still_table(head_dim), scoring=scoring)
@@ -162,6 +186,15 @@ class ForeignDecoder(Decoder):
         return found
 
 
+def _window(blueprint: Blueprint, layer: int, told: int) -> int:
+    """In transformers it is the mask that decides, and we get none. So the two other sources must agree."""
+    has_windows = hasattr(type(blueprint.config), "sliding_window")
+    configured = replace(blueprint, context_length=sys.maxsize).window(layer) if has_windows else 0
+    if configured != told:
+        raise StartupError(f"config.json gives layer {layer} a window of {configured}, and its code of {told}")
+    return blueprint.window(layer) if told else 0
+
+
 def _check_plain(whole: Any, blueprint: Blueprint) -> None:
     if not whole._supports_attention_backend or getattr(whole, "_is_stateful", False):
         raise StartupError("it does not keep all its state behind transformers' attention interface")
@@ -170,7 +203,8 @@ def _check_plain(whole: Any, blueprint: Blueprint) -> None:
             raise StartupError(f"{name} belongs to a convolution or to experts")
     if stored := whole.state_dict().keys() & dict(whole.named_buffers()).keys():
         raise StartupError(f"{min(stored)} is stored, but is no parameter")
-    if blueprint.setting("rope_parameters", {}).get("rope_type") in ("dynamic", "longrope"):
+    rope = blueprint.setting("rope_parameters", {})  # one set, or one for each type of layer
+    if {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)} & {"dynamic", "longrope"}:
         raise StartupError("its RoPE changes with the length of a sequence")
     for layer in range(blueprint.config.num_hidden_layers):
         blueprint.window(layer)
