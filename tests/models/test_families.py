@@ -1,6 +1,7 @@
 """Each family under the real scheduler, against transformers on the same weights."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from in_process_handoff import hand_off
 from logit_rig import LogitRig, assert_as_exact_as_transformers, transformers_logits, worst_error
-from quantized_models import edit_checkpoint, load, start
+from quantized_models import edit_checkpoint, load, start, with_weights
 from splitserve.errors import StartupError
 from splitserve.models.foreign import ForeignDecoder
 from splitserve_kernels.quantized_linear_twin import round_rows
@@ -46,7 +47,7 @@ def test_a_family_matches_in_a_mixed_batch_and_across_a_handoff(name, device, fa
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["gemma3", "gpt2", "phi3"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "phi3", "cohere2"])
 def test_bfloat16_is_as_exact_as_in_transformers(name, device, family_folder):
     rig = LogitRig(family_folder(name), device=device, dtype="bfloat16", **SMALL)
     assert_as_exact_as_transformers(rig, family_folder(name), PROMPTS[:2], rig.generate(PROMPTS[:2], 8))
@@ -63,6 +64,11 @@ def test_a_short_context_takes_longropes_short_factors_and_is_another_model(fami
     model_path, prompts = family_folder("phi3"), [distinct_ids(12)]
     assert_matches(model_path, prompts, LogitRig(model_path, device="cpu", context_length=24).generate(prompts, 8))
     assert load(model_path, context_length=24)[1] != load(model_path)[1]
+
+
+def test_gemma_3_refuses_float16(family_folder):
+    with pytest.raises(StartupError, match="overflow float16"):
+        load(family_folder("gemma3"), dtype="float16")
 
 
 def test_gemma_3_with_a_vision_tower_serves_text(family_folder, tmp_path):
@@ -95,10 +101,28 @@ def test_deepseek_in_block_fp8_matches_its_dequantized_copy_and_skips_its_draft_
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "gemma2", "deepseek-v2"])
-def test_int8_at_load_stays_near_the_unquantized_model(name, family_folder):
+def test_int8_at_load_matches_transformers_on_weights_rounded_alike(name, family_folder, tmp_path):
+    """Not on the unrounded ones, with which a token may choose other experts."""
+
+    def round_weights(tensors):
+        for key, weight in tensors.items():
+            if re.search(r"((?<!kv_b)_proj|_mqa|\.w\d|c_attn|c_fc)\.weight$", key):
+                scales = weight.abs().amax(0 if name == "gpt2" else 1, keepdim=True) / 127.5
+                tensors[key] = (weight * (1 / scales)).round().clamp(-128, 127) * scales
+
+    rounded = edit_checkpoint(shutil.copytree(family_folder(name), tmp_path / "rounded"), round_weights)
     rig = LogitRig(family_folder(name), device="cpu", torchao_config="int8wo", **SMALL)
-    answers = rig.generate(PROMPTS[:1], 1)
-    assert 1e-4 < worst_error([answers[0].logits], transformers_logits(family_folder(name), PROMPTS[:1], answers)) < 0.1
+    assert_matches(rounded, PROMPTS[:1], rig.generate(PROMPTS[:1], 3))
+
+
+def test_experts_that_are_quantized_unalike_are_refused_at_the_start(family_folder, tmp_path):
+    def quantize_one(tensors):
+        name = "model.layers.1.mlp.experts.2.up_proj.weight"
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(2, 4)}
+
+    folder = shutil.copytree(family_folder("qwen3-moe"), tmp_path / "model")
+    with pytest.raises(StartupError, match="quantized alike"):
+        load(edit_checkpoint(folder, quantize_one, quant_method="fp8", weight_block_size=[16, 16]))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3-moe"])
@@ -122,16 +146,28 @@ def test_new_weights_take_effect(name, family_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("stem", "reason"),
-    [("Mamba", "all its state"), ("GptOss", "to experts"), ("Bloom", "all its state"), ("Lfm2", "convolution")],
+    [
+        ("Mamba", "all its state"),
+        ("GptOss", "to experts"),
+        ("Bloom", "all its state"),
+        ("Lfm2", "convolution"),
+        ("Moshi", "a window of 10, and its code of 0"),
+    ],
 )
 def test_what_transformers_cannot_run_on_our_cache_is_refused_before_its_weights(stem, reason, tmp_path):
-    settings = {"layer_types": ["conv", "full_attention"]} if stem == "Lfm2" else {}
+    settings = {"Lfm2": {"layer_types": ["conv", "full_attention"]}, "Moshi": {"sliding_window": 10}}.get(stem, {})
     config = getattr(transformers, f"{stem}Config")(
         architectures=[f"{stem}ForCausalLM"], num_hidden_layers=2, **settings
     )
     config.save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=f"{stem}ForCausalLM is not one of our families.*{reason}"):
         load(tmp_path)
+
+
+def test_an_older_foreign_checkpoint_may_hold_its_masks(family_folder, tmp_path):
+    mask = {"gpt_neox.layers.0.attention.bias": torch.ones(1, 1, 8, 8).tril().bool()}
+    model_path = with_weights(family_folder("gpt-neox"), tmp_path / "model", mask)
+    assert_matches(model_path, PROMPTS[:1], LogitRig(model_path, device="cpu", **SMALL).generate(PROMPTS[:1], 2))
 
 
 def test_a_foreign_model_whose_tokens_mix_elsewhere_is_refused(family_folder):

@@ -28,17 +28,29 @@ def test_t5_matches_in_a_mixed_batch_and_across_a_handoff(is_flan, device, tmp_p
     prompts = [distinct_ids(33), distinct_ids(41), [7], distinct_ids(33), distinct_ids(25, start=1)]
     answers = rig.generate(prompts, 45, temperature=1.0)
     assert worst_error([answer.logits.cpu() for answer in answers], t5_logits(model_path, prompts, answers)) < 1e-4
-    # Each token's KV depends on the whole prompt, so only an equal one hits.
-    assert [answer.num_cached_tokens for answer in answers] == [0, 0, 0, 32, 0]
     assert any(answer.num_preemptions for answer in answers)
 
     token_ids, cached_tokens = hand_off(model_path, prompts[1], 6, device=device, **SMALL)
     assert (token_ids, cached_tokens.peer) == (rig.generate([prompts[1]], 6)[0].token_ids, 41)
 
 
-def test_float16_is_refused(tmp_path):
-    with pytest.raises(StartupError, match="overflow float16"):
-        LogitRig(write_t5(tmp_path), device="cpu", dtype="float16")
+def test_only_an_equal_prompt_hits_and_its_copies_take_turns_in_the_encoder(tmp_path):
+    model_path, prompt = write_t5(tmp_path), distinct_ids(33)
+    rig, num_encoded = LogitRig(model_path, device="cpu", **SMALL | {"chunked_prefill_size": 70}), []
+    rig.generate([prompt], 2)
+    assert rig.generate([[*prompt, 7]], 2)[0].num_cached_tokens == 0
+    rig.runner.forward.model.encoder[0].register_forward_pre_hook(lambda _, inputs: num_encoded.append(len(inputs[0])))
+    answers = rig.generate([prompt] * 5, 2)
+    assert worst_error([answer.logits for answer in answers], t5_logits(model_path, [prompt] * 5, answers)) < 1e-4
+    assert ([answer.num_cached_tokens for answer in answers], num_encoded) == ([32] * 5, [66, 66, 33])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"dtype": "float16"}, "overflow float16"), ({"is_embedding": True}, "only generate")]
+)
+def test_what_t5_cannot_do_is_refused(settings, reason, tmp_path):
+    with pytest.raises(StartupError, match=reason):
+        LogitRig(write_t5(tmp_path), device="cpu", **settings)
 
 
 @pytest.mark.hub

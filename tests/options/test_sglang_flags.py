@@ -32,6 +32,12 @@ def test_what_is_always_on_and_what_asks_for_nothing_pass_in_silence():
     assert read(f"{line} --speculative-accept-threshold-acc 1.0 --offload-group-size -1") == (DEFAULTS, [])
 
 
+@pytest.mark.parametrize("flag", ["--attention-backend", "--prefill-attention-backend", "--decode-attention-backend"])
+@pytest.mark.parametrize("backend", ["flashmla", "cutlass_mla"])
+def test_sglangs_latent_backends_select_ours_with_a_warning(flag, backend):
+    assert read(f"{flag} {backend}") == (DEFAULTS, [f"{flag}: there is no {backend} here, so the default is used"])
+
+
 def test_tuning_changes_no_option_and_is_warned_about():
     options, warnings = read("--trust-remote-code --numa-node 0 1 --max-prefill-tokens 99 --attention-backend fa4")
     assert options == DEFAULTS

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +19,7 @@ from splitserve.runner.startup import start_runner
 from splitserve.scheduler.scheduler import Scheduler
 from tiny_models import distinct_ids
 from tiny_poolers import FLAGS, MAX_TOKENS, WIDTH, hidden_states, unit, write_modules, write_pooler
+from tiny_vision import write_vision_model
 
 # Lengths that share a bucket and that do not, the longest possible, and RoBERTa's padding token within a text.
 PROMPTS = [distinct_ids(length, length) for length in (40, 1, MAX_TOKENS, 7, 37, 2, 33)] + [[5, 1, 6, 1, 1, 7]]
@@ -88,7 +90,13 @@ def test_an_encoder_embeds_its_first_token_and_holds_no_kv(tmp_path, architectur
 
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [("MistralModel", {"sliding_window": 20}), ("Qwen2Model", {}), ("GPT2Model", {}), ("LlamaForCausalLM", {})],
+    [
+        ("MistralModel", {"sliding_window": 20}),
+        ("Qwen2Model", {}),
+        ("GPT2Model", {}),
+        ("LlamaForCausalLM", {}),
+        ("PhiForCausalLM", {}),  # through transformers, and its head has a bias
+    ],
 )
 def test_a_decoder_embeds_its_last_token_and_reuses_prefixes(tmp_path, architecture, settings):
     model = write_pooler(tmp_path, architecture, **settings)
@@ -97,6 +105,14 @@ def test_a_decoder_embeds_its_last_token_and_reuses_prefixes(tmp_path, architect
     for result in (first, again):
         assert_close(result, [unit(hidden_states(model, prompt)[-1]) for prompt in PROMPTS])
     assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 32 + 80 + 32 + 32)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+def test_a_model_for_images_embeds_text_alone(tmp_path, family):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(write_vision_model(tmp_path, family))
+    rig = Rig(tmp_path, is_embedding=True)
+    assert_close(rig.pool(PROMPTS), [unit(hidden_states(model, prompt)[-1]).detach() for prompt in PROMPTS])
+    assert rig.started.model.vision is None
 
 
 def test_qwens_reward_model_has_a_head_of_two_layers(tmp_path):
@@ -207,6 +223,7 @@ def test_a_checkpoint_that_would_pool_otherwise_is_refused(tmp_path, file_name, 
     [
         ("RobertaModel", {"context_length": MAX_TOKENS + 1, "allow_longer_context": True}, "learnt 96 positions"),
         ("BertModel", {"enable_lora": True}, "takes no LoRA adapter"),
+        ("Qwen2Model", {"max_image_tokens": 64}, "takes no images"),
         ("Qwen2Model", {"json_model_override_args": '{"is_causal": false}'}, "attend both ways"),
     ],
 )

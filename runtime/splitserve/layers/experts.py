@@ -44,8 +44,11 @@ class Experts(nn.Module):
     def add_routed(self, inputs: Tensor, residual: Tensor, context: StepContext) -> Tensor:
         logits = functional.linear(inputs.to(self.gate.weight.dtype), self.gate.weight)
         choices = context.kernels.route(logits, self.gate.e_score_correction_bias, self._routing)
-        matrices = _matrix_of(self.gate_up_proj), _matrix_of(self.down_proj)
-        return context.kernels.add_experts(inputs, choices, *matrices, residual)
+        return context.kernels.add_experts(inputs, choices, *self.matrices(), residual)
+
+    def matrices(self) -> tuple[Matrix, Matrix]:
+        """Raises `StartupError` if they are quantized so that no one product can take them."""
+        return _matrix_of(self.gate_up_proj), _matrix_of(self.down_proj)
 
 
 def _matrix_of(layer: Projection) -> Matrix:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from splitserve.errors import StartupError
+from splitserve.layers.experts import Experts
 from splitserve.layers.latent_attention import LatentAttention
 from splitserve.layers.quantized import Matrix, QuantizedLinear, first_rows
 from splitserve.layers.weights import Projection, TransposedLinear, replace_projections, uninitialised
@@ -74,6 +75,8 @@ def load_quantized(
 
         replace_projections(model, replace)
         for path, layer in model.named_modules():
+            if isinstance(layer, Experts):
+                layer.matrices()  # to be refused now, and not at the first step
             if isinstance(layer, LatentAttention) and is_quantized(stored, path):
                 matrix = StoredMatrix(
                     stored, path, len(layer.weight), layer.weight.shape[1], stored_format, dtype, device

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from splitserve.errors import StartupError
 from splitserve.layers.context import StepContext
 from splitserve.layers.weights import OffsetRMSNorm
 from splitserve.models.blueprint import Blueprint
@@ -66,4 +67,6 @@ def gemma2(blueprint: Blueprint) -> Decoder:
 
 
 def gemma3(blueprint: Blueprint) -> Decoder:
+    if blueprint.dtype == torch.float16:
+        raise StartupError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32")
     return Gemma(blueprint.text, is_third=True)

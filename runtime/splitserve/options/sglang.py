@@ -18,7 +18,7 @@ IMPLEMENTED = """
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     enable-double-sparsity ds-channel-config-path ds-heavy-channel-num ds-heavy-token-num ds-heavy-channel-type
     ds-sparse-decode-threshold
-    swa-full-tokens-ratio disable-hybrid-swa-memory
+    swa-full-tokens-ratio disable-hybrid-swa-memory is-embedding
     mm-process-config limit-mm-data-per-request
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
     device base-gpu-id mem-fraction-static max-total-tokens page-size attention-backend prefill-attention-backend
@@ -105,6 +105,7 @@ IGNORED = {
         kt-cpuinfer= kt-threadpool-count= kt-num-gpu-experts= kt-max-deferred-experts-per-token=
     """,
     "it is an older form of --swa-full-tokens-ratio": "hybrid-kvcache-ratio=",
+    "a model runs through transformers if it is in none of our families, and only then": "model-impl=auto|sglang",
     "latent attention has one kernel here": "flashinfer-mla-disable-ragged",
     "it tunes a kind of attention that no supported model has": """
         dsa-prefill-backend= dsa-decode-backend= dsa-paged-mqa-logits-backend= dsa-topk-backend= dsa-prefill-cp-mode=
@@ -179,8 +180,8 @@ REFUSED = {
         enable-deterministic-inference rl-on-policy-target= enable-fp32-lm-head enable-hisparse
         enable-mis dllm-algorithm= debug-tensor-dump-input-file= forward-hooks=
     """,
-    "other implementations of models and tokenizers": """
-        model-impl=auto|sglang model-config-parser=auto tokenizer-mode=auto tokenizer-backend=huggingface
+    "other implementations of configs and tokenizers": """
+        model-config-parser=auto tokenizer-mode=auto tokenizer-backend=huggingface
     """,
     "other ways to load weights": """
         custom-weight-loader... model-checksum= delete-ckpt-after-loading decrypted-config-file= modelexpress-config=

@@ -71,6 +71,8 @@ class RunnerBuilder:
         return PoolSizes.of(self._model, self._options, self._limits.context_length, self._kv_dtype)
 
     def build(self) -> ModelRunner:
+        if self._pooling and self._options.max_image_tokens:
+            raise StartupError("--max-image-tokens: a model that embeds or classifies takes no images")
         if self._pooling and isinstance(self._model, Encoder):
             if self._slots or self._options.kv_cache_dtype != "auto":
                 raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
@@ -111,7 +113,7 @@ class RunnerBuilder:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
         self._residence.leave_room(step_bytes)
-        encoder_bytes = self._vision.peak_bytes() if self._vision else 0
+        encoder_bytes = self._vision.peak_bytes() if self._vision and not self._pooling else 0
         memory = device_memory(self._device)
         memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)
         weight_bytes = self.weight_bytes

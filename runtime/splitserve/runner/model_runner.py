@@ -27,7 +27,7 @@ class ModelRunner:
     def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
         if isinstance(model := self.forward.model, EncoderDecoder):
-            encode_prompts(model, self.forward, plan.setups)
+            encode_prompts(model, self.forward, plan.setups, self.capacity.max_step_tokens)
         layout = StepLayout.of(plan)
         pictures = self.vision.prepare(plan, layout) if self.vision else ()
         graph = None if pictures else self.graphs.find(layout.size)

@@ -39,7 +39,7 @@ class PendingVectors:
 
 @dataclass(frozen=True)
 class PoolingRunner(ModelRunner):
-    """A prompt is computed as for generation, in chunks and after any cached prefix."""
+    """A prompt is computed as for generation, in chunks and after any cached prefix. It has no images."""
 
     pooler: Pooler = field(kw_only=True)
 
@@ -50,7 +50,7 @@ class PoolingRunner(ModelRunner):
         pooler = Pooler(pooling.modes, head, capacity.num_rows, model.shape.width, forward.pool.device)
         # The cache has a prefix's KV, but not its hidden states.
         skips_prefixes = capacity.skips_prefixes and not pooler.needs_every_token
-        capacity = replace(capacity, pools=True, skips_prefixes=skips_prefixes)
+        capacity = replace(capacity, pools=True, skips_prefixes=skips_prefixes, vision=None)
         return cls(capacity, rows, ExtraRows(), forward, StepGraphs(), pooler=pooler)
 
     @torch.inference_mode()

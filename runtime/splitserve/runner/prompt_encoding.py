@@ -14,16 +14,26 @@ from splitserve_kernels.operands import Entries
 
 
 @torch.inference_mode()
-def encode_prompts(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup]) -> None:
-    """It reads each prompt whole, but writes only to pages that are not cached."""
-    setups = [setup for setup in setups if setup.num_computed_tokens < setup.num_prompt_tokens]
-    if not setups:
-        return
-    lengths, device, page_size = (
-        [setup.num_prompt_tokens for setup in setups],
-        forward.pool.device,
-        forward.pool.page_size,
-    )
+def encode_prompts(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup], max_tokens: int) -> None:
+    """It reads each prompt whole, but writes only to pages that are not cached.
+
+    A step's budget counts no cached token, so its prompts can have far more than `max_tokens`. They then take turns.
+    """
+    turns: list[list[RowSetup]] = []
+    num_free_tokens = 0
+    for setup in (each for each in setups if each.num_computed_tokens < each.num_prompt_tokens):
+        if setup.num_prompt_tokens > num_free_tokens:
+            turns.append([])
+            num_free_tokens = max_tokens
+        turns[-1].append(setup)
+        num_free_tokens -= setup.num_prompt_tokens
+    for turn in turns:
+        _encode(model, forward, turn)
+
+
+def _encode(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup]) -> None:
+    lengths = [setup.num_prompt_tokens for setup in setups]
+    device, page_size = forward.pool.device, forward.pool.page_size
     rows, num_cached = np.repeat([(setup.row, setup.num_computed_tokens) for setup in setups], lengths, axis=0).T
     positions = np.concatenate([np.arange(length) for length in lengths])
     token_ids = forward.rows.tokens[upload(rows, device), upload(positions, device)]
