@@ -24,6 +24,9 @@ class PrefillTiles(NamedTuple):
 
 
 DEFAULT_TILES = PrefillTiles(128, 64, 4, 3)
+# Products of float32 keep their operands in registers. For what spills, the driver takes memory for every thread that
+# the GPU can hold: gigabytes, with the tiles above. `block_queries` is not used, as blocks are planned without a type.
+FLOAT32_TILES = PrefillTiles(128, 32, 16, 1)
 
 
 @triton.jit(do_not_specialize=["num_entries"])
@@ -160,7 +163,7 @@ class PrefillAttention:
         """Returns [token, head, channel], undefined for the tokens that the plan leaves out."""
         group, queries = self._group, rotated.queries
         _, num_heads, head_dim = queries.shape
-        outputs = queries.new_empty(queries.shape)
+        outputs, tiles = queries.new_empty(queries.shape), FLOAT32_TILES if queries.itemsize == 4 else self._tiles
         key_scale, value_scale = rotated.kv_scales if cache.itemsize == 1 else KvScales()
         _prefill_attention[(len(self._blocks) * num_heads,)](
             queries,
@@ -178,10 +181,10 @@ class PrefillAttention:
             PAGE_SIZE=group.page_size,
             WINDOW=group.window,
             BLOCK_QUERIES=self._block_queries,
-            BLOCK_KEYS=fit_tile(self._tiles.block_keys, group.head_bytes),
+            BLOCK_KEYS=fit_tile(tiles.block_keys, group.head_bytes),
             BLOCK_DIM=triton.next_power_of_2(head_dim),
-            num_warps=self._tiles.num_warps,
-            num_stages=self._tiles.num_stages,
+            num_warps=tiles.num_warps,
+            num_stages=tiles.num_stages,
             **chained(),
         )
         return outputs

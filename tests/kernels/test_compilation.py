@@ -8,6 +8,7 @@ from pathlib import Path
 import splitserve_kernels
 
 HOPPER_SHARED_BYTES = 227 * 1024
+MAX_PREFILL_STACK_BYTES = 4096  # for which an H100's driver takes 1 GiB of its memory
 
 
 def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
@@ -18,7 +19,8 @@ def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
 
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     sources = "".join(path.read_text() for path in Path(splitserve_kernels.__file__).parent.glob("*.py"))
-    assert {name for name, _, _ in kernels} == set(re.findall(r"^ +(_\w+)\[\(", sources, re.MULTILINE))
-    for name, cubin_bytes, shared_bytes in kernels:
+    assert {name for name, *_ in kernels} == set(re.findall(r"^ +(_\w+)\[\(", sources, re.MULTILINE))
+    for name, cubin_bytes, shared_bytes, stack_bytes in kernels:
         assert cubin_bytes > 0, name
         assert shared_bytes <= HOPPER_SHARED_BYTES, name
+        assert name != "_prefill_attention" or stack_bytes <= MAX_PREFILL_STACK_BYTES

@@ -5,6 +5,9 @@ A stand-in driver names the target, and each launch becomes a compilation. Print
 
 import dataclasses
 import json
+import re
+import subprocess
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -143,6 +146,7 @@ def launch_everything():
     launch_attention(80, torch.float16, normed=True)
     launch_attention(256, torch.bfloat16, normed=True)
     launch_attention(128, torch.float32, normed=False)
+    launch_attention(128, torch.float32, normed=False, fp8=torch.float8_e4m3fn)
     launch_attention(128, torch.bfloat16, normed=True, fp8=torch.float8_e4m3fn)
     for num_tokens in (1, 2):
         linear(
@@ -157,8 +161,17 @@ def launch_everything():
                 launch_linear(tiles, *shape, num_tokens)
 
 
+def stack_bytes(kernel):
+    """Of each thread."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 if __name__ == "__main__":
     compile_instead_of_launching()
     launch_everything()
     for kernel in compiled.values():
-        print(json.dumps([kernel.name, len(kernel.asm["cubin"]), kernel.metadata.shared]))
+        print(json.dumps([kernel.name, len(kernel.asm["cubin"]), kernel.metadata.shared, stack_bytes(kernel)]))
