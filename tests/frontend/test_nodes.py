@@ -16,11 +16,15 @@ from splitserve.routing.discovery import fixed_workers
 from splitserve.routing.worker import Listing, WorkerSpec
 
 
-async def status_of(node, listener, path, key=None):
+def client_of(node, listener):
     keys = [open_keys("--api-key", each, None) for each in (listener.api_key, listener.admin_key)]
-    rules = AccessRules(*keys, node.allows_control)
+    rules = AccessRules(*keys, node.allows_control, listener.is_loopback)
     transport = httpx.ASGITransport(build_app(node.frontend, node.probes, rules, node.routes, None))
-    async with httpx.AsyncClient(transport=transport, base_url="http://in-process") as client:
+    return httpx.AsyncClient(transport=transport, base_url="http://in-process")
+
+
+async def status_of(node, listener, path, key=None):
+    async with client_of(node, listener) as client:
         method, body = ("POST", {"rid": "a"}) if path == "/abort_request" else ("GET", None)
         response = await client.request(method, path, json=body, headers={"authorization": f"Bearer {key}"})
         return response.status_code
@@ -47,6 +51,28 @@ def test_a_router_beyond_loopback_has_control_routes_only_with_an_admin_key(
         assert await status_of(node, listener, "/abort_request", sent) == status
         assert await status_of(node, listener, "/flush_cache", sent) == (400 if status == 200 else status)  # no engine
         await node.close()
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    ("is_loopback", "key", "address", "is_refused"),
+    [
+        (True, None, "::1", False),
+        (True, None, "trainer.invalid", True),
+        (False, None, "127.0.0.1", True),
+        (False, "root", "trainer.invalid", False),
+    ],
+)
+def test_a_worker_without_a_key_joins_trainers_only_within_loopback(is_loopback, key, address, is_refused):
+    async def check():
+        listener = SimpleNamespace(url="http://here:1", is_loopback=is_loopback, api_key=None, admin_key=key)
+        node = WorkerNode(listener, None, from_mapping(ServeOptions, {"model": "m", "skip_tokenizer_init": True}))
+        async with client_of(node, listener) as client:  # with no port and no engine, nothing can connect
+            body, headers = {"master_address": address}, {"authorization": f"Bearer {key}"}
+            reply = await client.post("/init_weights_update_group", json=body, headers=headers)
+        assert ("--admin-api-key" if is_refused else "master_port: required") in reply.json()["message"]
+        await node.frontend.close()
 
     asyncio.run(check())
 

@@ -1,6 +1,7 @@
 """Who may call what."""
 
 import hmac
+import ipaddress
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_error
 from splitserve.api.replies import json_response
-from splitserve.frontend.errors import RequestError
+from splitserve.frontend.errors import BadRequestError, RequestError
 
 OPEN_PATHS = frozenset({"/ready", "/engines", "/report", "/", "/ui"})
 OPEN_PREFIXES = ("/health", "/metrics")
@@ -22,6 +23,14 @@ class AccessRules:
     api_key: Keys | None
     admin_key: Keys | None
     allows_control: bool
+    is_loopback: bool = False
+
+    def check_may_connect(self, field: str, host: object) -> None:
+        """Without a key, only this machine's own programs can have the server connect, and only to each other."""
+        if not (self.api_key or self.admin_key or (self.is_loopback and _is_loopback(host))):
+            raise BadRequestError(
+                field, "a server without --admin-api-key connects only to loopback, and only if it listens there alone"
+            )
 
 
 class AccessMiddleware:
@@ -51,6 +60,13 @@ class AccessMiddleware:
         response = json_response({"error": "Unauthorized"}, 401)
         response.headers["www-authenticate"] = "Bearer"
         return response
+
+
+def _is_loopback(host: object) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(str(host)).is_loopback
+    except ValueError:
+        return False
 
 
 def _has_key(scope: Scope, keys: Sequence[bytes]) -> bool:

@@ -38,7 +38,7 @@ def build_app(
     admin_routes = [
         control_routes(frontend.control),
         weight_routes(frontend.weights),
-        trainer_routes(frontend.trainers),
+        trainer_routes(frontend.trainers, rules),
         adapter_routes(frontend.adapters),
         logging_routes(frontend.request_log),
     ]

@@ -1,11 +1,13 @@
 """The routes that read and replace the weights."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
+from splitserve.api.access import AccessRules
 from splitserve.api.admin import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import BadRequestError, RequestError
@@ -41,12 +43,16 @@ def weight_routes(weights: WeightUpdates) -> APIRouter:
     return routes
 
 
-def trainer_routes(trainers: TrainerGroups) -> APIRouter:
+def trainer_routes(trainers: TrainerGroups, rules: AccessRules) -> APIRouter:
     routes = APIRouter()
+
+    async def join(values: Mapping[str, Any]) -> str:
+        rules.check_may_connect("master_address", values.get("master_address", "localhost"))
+        return await trainers.join(values)
 
     @routes.post("/init_weights_update_group")
     async def init_weights_update_group(request: Request) -> Response:
-        return await _group_response(trainers.join(await read_arguments(request)))
+        return await _group_response(join(await read_arguments(request)))
 
     @routes.post("/update_weights_from_distributed")
     async def update_weights_from_distributed(request: Request) -> Response:

@@ -91,7 +91,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
 
 
 def _config(listener: Listener, node: Node, options: HttpOptions) -> uvicorn.Config:
-    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control)
+    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control, listener.is_loopback)
     config = uvicorn.Config(
         build_app(node.frontend, node.probes, rules, node.routes, options.sse_keep_alive_interval),
         http="httptools",
