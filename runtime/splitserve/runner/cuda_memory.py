@@ -1,7 +1,9 @@
 """Memory straight from the CUDA driver: regions of a GPU, and pinned host memory of any size."""
 
+import contextlib
 import mmap
 import types
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from splitserve.errors import StartupError
 from splitserve.runner.memory import GIB, device_memory
+
+NUM_FAULTING_THREADS = 8
 
 
 class CudaRegion:
@@ -55,6 +59,8 @@ class CudaRegion:
 
 
 class _PinnedPages(mmap.mmap):
+    """Left registered, its addresses would lead later copies to these pages, whatever lies there by then."""
+
     address = 0
 
     def __del__(self) -> None:
@@ -65,15 +71,17 @@ class _PinnedPages(mmap.mmap):
 def pinned_bytes(num_bytes: int, device: torch.device) -> Tensor:
     """torch's own pinned allocator would round the size up to a power of two."""
     if num_bytes > (free_bytes := device_memory(torch.device("cpu")).free_bytes):
-        raise StartupError(
-            f"the weights need another {num_bytes / GIB:.2f} GiB of host memory, and {free_bytes / GIB:.2f} are free"
-        )
+        raise StartupError(f"cannot pin {num_bytes / GIB:.2f} GiB of host memory, as {free_bytes / GIB:.2f} are free")
     pages = _PinnedPages(-1, num_bytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(pages, dtype=torch.uint8)
+    with ThreadPoolExecutor(NUM_FAULTING_THREADS) as threads:  # the driver would bring the pages in on one
+        list(threads.map(Tensor.zero_, data[:: mmap.PAGESIZE].chunk(NUM_FAULTING_THREADS)))
     try:
         _call(device, driver.cuMemHostRegister, data.data_ptr(), num_bytes, 0)
     except RuntimeError as error:
-        raise StartupError(f"cannot pin {num_bytes / GIB:.2f} GiB of host memory for the weights: {error}") from None
+        raise StartupError(f"cannot pin {num_bytes / GIB:.2f} GiB of host memory: {error}") from None
     pages.address = data.data_ptr()
     return data
 

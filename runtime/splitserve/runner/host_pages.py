@@ -7,6 +7,7 @@ import torch
 
 from splitserve.errors import StartupError
 from splitserve.runner.memory import GIB, device_memory
+from splitserve.runner.regions import host_bytes_for
 from splitserve.runner.streams import beside_the_steps
 
 BATCH_BYTES = 64 << 20  # of the device's memory, in which pages change their layout; two may be alive each way
@@ -25,12 +26,10 @@ class TorchHostPages:
                 f"the host's KV tier would take {num_bytes / GIB:.2f} GiB, and only {free_bytes / GIB:.2f} are free; "
                 "lower --hicache-ratio or set --hicache-size"
             )
-        self._pages = [torch.empty(num_pages, *each.shape[1:], dtype=each.dtype) for each in self._groups]
+        self._pages = [_host_pages_like(each[0], num_pages) for each in self._groups]
         is_gpu = self._device.type == "cuda"
         # One each way, since the link carries both at once.
         self._save_stream, self._load_stream = (torch.cuda.Stream(self._device) if is_gpu else None for _ in range(2))
-        for pages in self._pages if is_gpu else ():
-            _pin(pages)
 
     def save(self, page_tables: Sequence[Sequence[int]], host_page_ids: Sequence[int]) -> None:
         with beside_the_steps(self._save_stream):
@@ -73,11 +72,9 @@ def _free_host_bytes(groups: Sequence[torch.Tensor]) -> int:
     return max(int(MAX_SHARE_OF_FREE_MEMORY * device_memory(torch.device("cpu")).free_bytes) - num_promised_bytes, 0)
 
 
-def _pin(pages: torch.Tensor) -> None:
-    """In place, since torch's own pinned allocator would round the size up to a power of two."""
-    pages.zero_()  # all threads fault the pages in, where the driver would use one
-    if error := int(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), pages.nbytes, 0)):
-        raise StartupError(
-            f"cannot pin {pages.nbytes / GIB:.2f} GiB of host memory for KV (CUDA error {error}); "
-            "lower --hicache-ratio or set --hicache-size"
-        )
+def _host_pages_like(page: torch.Tensor, num_pages: int) -> torch.Tensor:
+    try:
+        memory = host_bytes_for(page.device, num_pages * page.nbytes)
+    except StartupError as error:
+        raise StartupError(f"the host's KV tier: {error}; lower --hicache-ratio or set --hicache-size") from None
+    return memory.view(page.dtype).view(num_pages, *page.shape)
