@@ -31,14 +31,16 @@ def first_token(client: httpx.Client, prompt: list[int]) -> tuple[float, dict[st
 
 
 def report_first_tokens(url: str) -> None:
-    """The pool holds one prompt, so each evicts the one before it."""
+    """The pool holds two prompts. In a pool of one, the next prompt would evict each before its copy had ended."""
     prompts = [random.choices(range(1000), k=NUM_PROMPT_TOKENS) for _ in range(NUM_RUNS)]
     with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
         laps = {"computed": [first_token(client, prompt) for prompt in prompts]}
         pairs = [(first_token(client, prompt), first_token(client, prompt)) for prompt in prompts]
     laps["host"], laps["device"] = map(list, zip(*pairs, strict=True))
+    medians = {name: statistics.median(ms for ms, _ in runs[2:]) for name, runs in laps.items()}
     for name, runs in laps.items():
-        print(f"{name}: {statistics.median(ms for ms, _ in runs[2:]):.1f} ms, with {runs[-1][1]}", flush=True)
+        speedup, fewest = medians["computed"] / medians[name], min(cached.get(name, 0) for _, cached in runs[2:])
+        print(f"{name}: {medians[name]:.1f} ms, {speedup:.2f} times as fast, with {fewest} cached tokens", flush=True)
 
 
 def main() -> None:
@@ -50,7 +52,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_config(arguments.model, Path(folder))
         model = ["--model-path", folder, "--load-format", "dummy", "--skip-tokenizer-init"]
-        with running("serve", *model, "--max-total-tokens", str(NUM_PROMPT_TOKENS + 16), *flags) as server:
+        with running("serve", *model, "--max-total-tokens", str(2 * NUM_PROMPT_TOKENS + 16), *flags) as server:
             report_first_tokens(url_when_ready(server))
     for engine_flags in ([], flags) if int(arguments.repeats) else ():
         bench(["--model", arguments.model, "--workloads", "W2", "--repeats", arguments.repeats, *engine_flags])

@@ -5,6 +5,7 @@ Nothing else may use the GPU meanwhile. `trainer` uses NCCL if there is a second
 
 import argparse
 import json
+import os
 import socket
 import tempfile
 import time
@@ -68,6 +69,7 @@ def sleep(flags: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def trainer(flags: argparse.Namespace, options: dict[str, Any]) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     backend, device = ("nccl", "cuda:1") if torch.cuda.device_count() > 1 else ("gloo", "cpu")
     config = Checkpoint.fetch(ModelOptions(options["model_path"], load_format="dummy")).config
     views = checkpoint_views(build_model(config.transformers, 1, config.dtype, torch.device("meta")))
