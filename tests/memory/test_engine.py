@@ -89,7 +89,7 @@ def test_a_trainer_replaces_weights_whether_or_not_they_are_released(engine, mod
 
         success, message = update({"model.absent.weight": torch.ones(3)})
         assert (success, fingerprints(engine)) == (False, before)
-        assert "no tensor named 'absent.weight'" in message
+        assert "no tensor named 'model.absent.weight'" in message
 
         assert update(new)[0]
         reply = ask(engine)

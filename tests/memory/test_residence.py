@@ -8,6 +8,7 @@ import torch
 from fake_runner import fake_model
 from logit_rig import LogitRig, transformers_logits, worst_error
 from quantized_models import start
+from sleeping import BOTH
 from splitserve.errors import StartupError
 from splitserve.layers.quantized import held_bytes
 from splitserve.loading.checkpoint import Checkpoint
@@ -22,7 +23,6 @@ from tiny_adapters import write_adapter
 from tiny_models import distinct_ids, write_tiny_model
 
 PROMPTS = [distinct_ids(40), distinct_ids(3, start=1)]
-BOTH = ("kv_cache", "weights")
 LAYER_BYTES = 220_000  # a little less than each has in float32
 
 

@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from logit_rig import NO_TRANSFERS
 from scheduler_rig import FakeGuides
+from sleeping import update_while_released
 from splitserve.errors import StartupError
 from splitserve.options import ServeOptions, from_mapping
 from splitserve.protocol.messages import GenerationRequest, PooledPrompt, Sampling, Submit
+from splitserve.runner.residence import Residence
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.scheduler import Scheduler
 from tiny_models import distinct_ids
@@ -166,6 +168,16 @@ def test_an_adapter_changes_a_decoders_embedding_as_in_peft(tmp_path):
     (adapter,) = rig.started.adapters.initial.values()
     rig.scheduler.adapters.offered = {adapter.digest: adapter}
     assert_close(rig.pool(PROMPTS, adapter=adapter.digest), [unit(hidden_states(model, each)[-1]) for each in PROMPTS])
+
+
+@pytest.mark.parametrize("architecture", ["BertModel", "Qwen2ForSequenceClassification"])
+def test_offloaded_and_released_weights_take_a_trainers_parameters(tmp_path, architecture, monkeypatch):
+    monkeypatch.setattr(Residence, "check_room", lambda *_: None)  # which refuses to offload on a CPU
+    _, trained = (write_pooler(tmp_path / str(seed), architecture, seed, num_hidden_layers=3) for seed in (0, 1))
+    rig = Rig(tmp_path / "0", enable_memory_saver=True, cpu_offload_gb=1)
+    assert rig.started.saver.step_bytes > 0
+    update_while_released(rig.started.saver, rig.started.weights, trained, tmp_path)
+    assert_close(rig.pool(PROMPTS), list(Rig(tmp_path / "1").pool(PROMPTS).vectors))
 
 
 def test_new_weights_must_pool_alike(tmp_path):

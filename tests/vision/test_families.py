@@ -11,10 +11,14 @@ from PIL import Image, ImageDraw
 
 import splitserve
 from logit_rig import worst_error
+from sleeping import shapes_left_behind, update_while_released
 from splitserve.errors import StartupError
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.options import ModelOptions
 from splitserve.protocol.messages import Sampling
 from splitserve.runner import builder
 from splitserve.runner.layout import StepLayout, StepSize
+from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import Memory
 from splitserve.runner.vision import Vision
 from splitserve.scheduler.step import RowSetup, StepPlan
@@ -48,6 +52,26 @@ def test_a_mixed_batch_matches_in_chunks_after_preemption_and_after_prefix_hits(
 
     rig.scheduler.plan_step = preempt_now_and_then
     assert all(answer.num_preemptions for answer in rig.check(*MIXED[:2]))
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "mllama"])
+def test_an_image_is_encoded_anew_by_weights_that_came_during_a_release(vision_model, family, tmp_path):
+    old, case = vision_model(family), ("<|im_start|>ba @ ka", [WIDE])
+    offload_gb = int(family == "mllama")  # the others have too few layers
+    rig, options = VisionRig(old, family, enable_memory_saver=True, cpu_offload_gb=offload_gb), ModelOptions(old)
+    model, saver = rig.runner.forward.model, rig.residence.saver
+    assert not shapes_left_behind(model, saver)
+    rig.check(case)
+    trained = transformers.AutoModelForImageTextToText.from_pretrained(old)
+    for name, parameter in trained.named_parameters():
+        if "vis" in name:
+            parameter.data = parameter.data.flip(0)
+    rig.model_path = str(shutil.copytree(old, tmp_path / "new"))
+    trained.save_pretrained(rig.model_path)
+    weights = LiveWeights(model, Checkpoint.fetch(options), options, [], rig.residence.locate)
+    update_while_released(saver, weights, trained, tmp_path)
+    rig.scheduler.flush()
+    rig.check(case)
 
 
 @pytest.fixture(autouse=True)

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
 
 
-class GridRotary:
+class GridRotary(nn.Module):
     def __init__(self, cos_sin: Tensor, sections: Sequence[int]) -> None:
         """`sections` counts the frequencies that follow each axis."""
+        super().__init__()
         axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
         self._cos_sin = cos_sin
         self._axes = torch.tensor(2 * axes, device=cos_sin.device)

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from splitserve.layers.weights import Projection, projections
+from splitserve.layers.weights import Projection, TransposedLinear, projections
 from splitserve_kernels.activation_twin import gated_activation
 from splitserve_kernels.operands import Norm
 from splitserve_kernels.quantized import Matrix as Matrix
@@ -23,6 +23,7 @@ class QuantizedLinear(Projection):
 
     def __init__(self, original: Projection, matrices: Sequence[Matrix]) -> None:
         super().__init__(original.num_inputs, original.num_outputs, original.bias, original.parts)
+        self.is_stored_transposed = isinstance(original, TransposedLinear)
         runs: list[list[Matrix]] = []
         for matrix in matrices:
             last = runs[-1][-1] if runs else None

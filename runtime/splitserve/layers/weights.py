@@ -149,8 +149,8 @@ def allocate(model: nn.Module, device: torch.device) -> None:
             torch.utils.swap_tensors(buffer, torch.empty_like(buffer, device=device))
 
 
-def derive_weights(model: nn.Module) -> None:
-    """After any change of its parameters."""
+def derive_weights(model: nn.Module, locate: Callable[[Tensor], Tensor] = lambda weight: weight) -> None:
+    """After any change of its parameters. `locate` gives the place of a weight's values."""
     for layer in model.modules():
         if isinstance(layer, OffsetRMSNorm):
-            torch.add(layer.weight, 1, out=layer.gains)
+            locate(layer.gains).copy_(locate(layer.weight) + 1)

@@ -129,6 +129,10 @@ class Decoder(nn.Module):
     def check_loaded(self) -> None:
         """Raises `StartupError` for a flaw that shows only with the weights in place."""
 
+    def parts_used_apart(self) -> list[nn.Module]:
+        """Of its layers, those that run while their layer does not."""
+        return []
+
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         """From embeddings, [token, channel], which it overwrites, to hidden states before the final norm.
 

@@ -137,6 +137,9 @@ class T5(EncoderDecoder):
             stored_name = re.sub(pattern, ours, stored_name)
         return stored_name
 
+    def parts_used_apart(self) -> list[nn.Module]:
+        return [layer.cross_attn.from_encoder for layer in self._layers]
+
     def encode(
         self, token_ids: Tensor, lengths: Sequence[int], context: StepContext
     ) -> Iterator[tuple[PromptAttention, Tensor]]:

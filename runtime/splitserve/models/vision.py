@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from splitserve.layers.grid_rotary import GridRotary
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder
 from splitserve.protocol.messages import VisionInfo
@@ -17,7 +16,6 @@ class VisionDecoder(Decoder):
 
     vision: VisionInfo
     values_per_patch: int  # that the encoder holds at once, at most
-    grid_rotary: GridRotary | None = None
 
     def encode(self, pixels: Tensor) -> Tensor:
         """From [channel, y, x] to [token, channel], row after row."""

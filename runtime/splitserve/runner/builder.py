@@ -76,6 +76,7 @@ class RunnerBuilder:
         if self._pooling and isinstance(self._model, Encoder):
             if self._slots or self._options.kv_cache_dtype != "auto":
                 raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
+            self._residence.leave_room(self._estimated_step_bytes())
             return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
         return self._warmed_up(self._runner_with(self._num_pages(), self._residence.empty_kv))
 
@@ -112,8 +113,8 @@ class RunnerBuilder:
     def _num_pages(self) -> int:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
-        self._residence.leave_room(step_bytes)
         encoder_bytes = self._vision.peak_bytes() if self._vision and not self._pooling else 0
+        self._residence.leave_room(step_bytes + encoder_bytes)
         memory = device_memory(self._device)
         memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)
         weight_bytes = self.weight_bytes
@@ -135,15 +136,18 @@ class RunnerBuilder:
     def _step_bytes(self) -> int:
         """The memory that the largest step needs besides weights and KV: measured on a GPU, else estimated."""
         if self._device.type != "cuda":
-            shape, limits = self._model.shape, self._limits
-            per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
-            return limits.max_step_tokens * per_token + max(limits.num_rows, SLICE_TOKENS) * shape.vocab_size * 16
+            return self._estimated_step_bytes()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         resting_bytes = torch.cuda.memory_reserved()
         runner = self._runner_with(num_pages=1)
         warm_up.run_largest_step(with_adapters(runner, self._slots) if self._slots else runner)
         return torch.cuda.max_memory_reserved() - resting_bytes
+
+    def _estimated_step_bytes(self) -> int:
+        shape, limits = self._model.shape, self._limits
+        per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
+        return limits.max_step_tokens * per_token + max(limits.num_rows, SLICE_TOKENS) * shape.vocab_size * 16
 
     def _graph_sizes(self) -> list[StepSize]:
         options, limits = self._options, self._limits

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import xxhash
 from msgspec.structs import replace
 
 from splitserve.errors import StartupError
-from splitserve.layers.quantized import Matrix, first_rows, quantized_views, tensors_of
+from splitserve.layers.quantized import Matrix, QuantizedLinear, first_rows, quantized_views, tensors_of
 from splitserve.layers.weights import derive_weights
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.config import read_config, rope_of
@@ -46,6 +47,12 @@ class LiveWeights:
         self._quantization = checkpoint.config.quantization
         self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
         self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
+        self._transposed = {
+            f"{path}.weight"
+            for path, layer in model.named_modules()
+            if isinstance(layer, QuantizedLinear) and layer.is_stored_transposed
+        }
+        self._views |= {name: self._views[name].t() for name in self._transposed}
         embedding = next(name for name, each in model.named_parameters() if each is model.embed_tokens.weight)
         self._aliases = {"lm_head.weight": embedding} if model.shape.tied_head else {}
         self._model = model
@@ -76,7 +83,8 @@ class LiveWeights:
         self._check_updatable()
         with open_safetensors([file], called="the upload as a safetensors file") as given:
             # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
-            named = {self._own_name(name): given[name] for name in sorted(given) if not name.endswith("inv_freq")}
+            used = [name for name in sorted(given) if self._model.own_name(name) and not name.endswith("inv_freq")]
+            named = {self._own_name(part): each for name in used for part, each in _by_expert(name, given[name])}
             if not named:
                 raise StartupError("there is no tensor to update")
             check_match({name: self._views[name] for name in named}, named)
@@ -89,7 +97,10 @@ class LiveWeights:
         rows = self._views[own_name][:num_rows]
         if rows.numel() > MAX_READ_VALUES:
             raise StartupError(f"truncate_size: that is {rows.numel()} values, and the limit is {MAX_READ_VALUES}")
-        return first_rows(self._place_of(own_name), num_rows).tolist()
+        place = self._place_of(own_name)
+        if own_name in self._transposed:
+            return first_rows(place, len(place)).t()[:num_rows].tolist()
+        return first_rows(place, num_rows).tolist()
 
     def _place_of(self, name: str) -> Matrix:
         if not isinstance(place := self._places[name], Quantized):
@@ -140,7 +151,7 @@ class LiveWeights:
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
             if isinstance(self._places[name], Quantized) and isinstance(self._quantization, Recipe):
-                return quantize(tensor, self._quantization)
+                return quantize(tensor.t().contiguous() if name in self._transposed else tensor, self._quantization)
             return tensor
 
         with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
@@ -150,9 +161,21 @@ class LiveWeights:
         for name, matrix in tensors.items():
             for place, tensor in zip(tensors_of(self._place_of(name)), tensors_of(matrix), strict=True):
                 place.copy_(tensor)
-        derive_weights(self._model)
+        derive_weights(self._model, self._locate)
         kv_fingerprint = fingerprint([model_fingerprint, *self._kv_layout])
         return replace(info, model_fingerprint=model_fingerprint, kv_fingerprint=kv_fingerprint)
+
+
+def _by_expert(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """A model in transformers has one parameter for all of a layer's experts, unlike its checkpoint."""
+    stacked = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+    if stacked is None or tensor.dim() != 3:
+        yield name, tensor
+        return
+    kinds = stacked[2].split("_")
+    for expert in range(len(tensor)):
+        for kind, matrix in zip(kinds, tensor[expert].tensor_split(len(kinds)), strict=True):
+            yield f"{stacked[1]}.{expert}.{kind}_proj.weight", matrix
 
 
 def _as_unquantized(place: Matrix, dtype: torch.dtype) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from splitserve.errors import StartupError
+from splitserve.models.decoder import Decoder
 from splitserve.runner.memory import GIB
 from splitserve.runner.regions import host_bytes_for
 from splitserve.runner.relocation import Parcel, tensors_in
@@ -24,10 +25,10 @@ NUM_BAYS = 2
 
 class Offload:
     def __init__(
-        self, model: nn.Module, wanted_bytes: int, device: torch.device, allocate: Callable[[int], Tensor]
+        self, model: Decoder, wanted_bytes: int, device: torch.device, allocate: Callable[[int], Tensor]
     ) -> None:
         """Takes `wanted_bytes` off the device, or as many as it can. `allocate` gives the device's memory."""
-        layers = list(model.get_submodule("layers").children())
+        layers = list(model.layers)
         parcels = _own_weights(model, layers)
         sizes = [parcel.nbytes for parcel in parcels]
         chosen = choose_layers(sizes, wanted_bytes)
@@ -109,12 +110,12 @@ def _saved_bytes(sizes: Sequence[int], chosen: Sequence[int]) -> int:
     return sum(sizes[index] for index in chosen) - NUM_BAYS * max(sizes[index] for index in chosen)
 
 
-def _own_weights(model: nn.Module, layers: Sequence[nn.Module]) -> list[Parcel]:
+def _own_weights(model: Decoder, layers: Sequence[nn.Module]) -> list[Parcel]:
     """Of each layer. What it shares, such as the table of positions, stays on the device."""
     held = [tensors_in(layer) for layer in layers]
     num_holders = Counter(
         storage
-        for tensors in (*held, tensors_in(model, without=layers))
+        for tensors in (*held, tensors_in([model, model.parts_used_apart()], without=layers))
         for storage in {tensor.untyped_storage() for tensor in tensors}
     )
     return [Parcel([each for each in tensors if num_holders[each.untyped_storage()] == 1]) for tensors in held]

@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from splitserve.errors import StartupError
+from splitserve.layers.grid_rotary import GridRotary
 from splitserve.models.decoder import Decoder
 from splitserve.models.vision import VisionDecoder
 from splitserve.options import RunnerOptions
@@ -45,7 +46,8 @@ class Vision:
         self._model, self._info, self._max_step_tokens = model, capacity.vision, capacity.max_step_tokens
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
         self._embeddings: WeakKeyDictionary[Encoding, torch.Tensor] = WeakKeyDictionary()
-        self.grids = RowGrids(model.grid_rotary, capacity.num_rows, self._device) if model.grid_rotary else None
+        rotary = next((each for each in model.children() if isinstance(each, GridRotary)), None)
+        self.grids = RowGrids(rotary, capacity.num_rows, self._device) if rotary else None
 
     def prepare(self, plan: StepPlan, layout: StepLayout) -> list[Embeds]:
         if self.grids:
