@@ -70,7 +70,7 @@ def perplexity(runner: ModelRunner, plan: StepPlan, targets: torch.Tensor) -> di
     for token_ids in targets.T.to(forward.pool.device):
         computed = forward.compute(StepLayout.of(plan).upload(forward.pool.device))
         losses.append(torch.nn.functional.cross_entropy(computed.logits.float(), token_ids))
-        forward.draw(computed.context.batch, computed.logits)  # a row that knows its next token ignores the sample
+        forward.finish(computed)  # a row that knows its next token ignores the sample
     return {"perplexity": round(float(torch.stack(losses).mean().exp()), 3), "scored_tokens": targets.numel()}
 
 

@@ -271,7 +271,7 @@ def plan_splits(group: GroupBatch, every_entry: bool, tiles: DecodeTiles) -> tup
         tiles.min_split_tokens,
         NUM_KV_HEADS=group.num_kv_heads,
         WINDOW=group.window,
-        BLOCK_ENTRIES=triton.next_power_of_2(group.page_table.shape[0]),
+        BLOCK_ENTRIES=triton.next_power_of_2(max(group.page_table.shape[0], num_entries)),
     )
     return splits, arrivals
 

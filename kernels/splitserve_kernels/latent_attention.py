@@ -5,6 +5,7 @@ keys and values. A prefix of any length is read a tile at a time, and never expa
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
@@ -15,7 +16,8 @@ from splitserve_kernels.decode_attention import SPLIT_FIELDS, DecodeTiles, merge
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import widen
 from splitserve_kernels.latent_store import store_latents
-from splitserve_kernels.operands import GroupBatch, LatentRotary
+from splitserve_kernels.operands import Entries, GroupBatch, LatentRotary
+from splitserve_kernels.paged import is_ancestor
 from splitserve_kernels.prefill_attention import BLOCK_FIELDS, plan_blocks
 
 BLOCK_HEADS = tl.constexpr(16)
@@ -33,6 +35,8 @@ def _attend(
     tokens: tl.tensor,
     heads: tl.tensor,
     last_positions: tl.tensor,
+    ancestors: tl.tensor,
+    first_draft: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     num_tokens: tl.tensor,
@@ -50,7 +54,7 @@ def _attend(
     in_rank, in_rotary = channels < RANK, turning < ROTARY_DIM
     queries = tl.load(content + (heads * num_tokens + tokens) * RANK + channels, in_rank, other=0.0)
     turned = tl.load(positional + (tokens * NUM_HEADS + heads) * ROTARY_DIM + turning, in_rotary, other=0.0)
-    peak = tl.full((heads.shape[0],), float("-inf"), tl.float32)
+    peak = tl.full((heads.shape[0],), -1e30, tl.float32)  # a draft token may see nothing of a split
     total = tl.zeros((heads.shape[0],), tl.float32)
     weighted = tl.zeros((heads.shape[0], BLOCK_RANK), tl.float32)
     for first in tl.range(start, end, BLOCK_KEYS):
@@ -61,15 +65,19 @@ def _attend(
         latents = widen(tl.load(slots + channels, present[:, None] & in_rank, other=0.0), queries.dtype)
         keys = widen(tl.load(slots + RANK + turning, present[:, None] & in_rotary, other=0.0), queries.dtype)
         scores = tl.dot(queries, latents.T, tl.dot(turned, keys.T, input_precision="ieee"), input_precision="ieee")
-        scores = tl.where(positions[None, :] <= last_positions, scores * scale_log2, float("-inf"))
+        visible = positions[None, :] <= last_positions
+        if ancestors is not None:
+            visible &= is_ancestor(positions[None, :] - first_draft, tl.load(ancestors + tokens))
+        scores = tl.where(visible, scores * scale_log2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         weighted = tl.dot(weights.to(latents.dtype), latents, weighted * decay[:, None], input_precision="ieee")
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    total = tl.maximum(total, 1e-30)
     return weighted / total[:, None], peak + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "num_draft_slots"])
 def _latent_attention(
     content: tl.tensor,
     positional: tl.tensor,
@@ -79,6 +87,8 @@ def _latent_attention(
     plan: tl.tensor,
     page_table: tl.tensor,
     page_table_stride: tl.tensor,
+    ancestors: tl.tensor,
+    num_draft_slots: tl.tensor,
     num_tokens: tl.tensor,
     scale_log2: tl.tensor,
     NUM_HEADS: tl.constexpr,
@@ -113,8 +123,8 @@ def _latent_attention(
     tokens = (first_token + members).to(tl.int64)
     result, log_total = _attend(
         content, positional, cache, page_table + row.to(tl.int64) * page_table_stride, tokens, heads,
-        tl.minimum(position + members, end - 1), start, end, num_tokens, scale_log2,
-        NUM_HEADS, RANK, ROTARY_DIM, PAGE_SIZE, BLOCK_RANK, BLOCK_ROTARY, BLOCK_KEYS,
+        tl.minimum(position + members, end - 1), ancestors, position + 1 - num_draft_slots, start, end, num_tokens,
+        scale_log2, NUM_HEADS, RANK, ROTARY_DIM, PAGE_SIZE, BLOCK_RANK, BLOCK_ROTARY, BLOCK_KEYS,
     )  # fmt: skip
     channels = tl.arange(0, BLOCK_RANK)[None, :]
     if log_totals is None:
@@ -150,12 +160,23 @@ def _merge_latent_splits(
         tl.store(outputs + (head * num_tokens + entry) * RANK + channels, merged, channels < RANK)
 
 
+def _as_decodes(group: GroupBatch) -> GroupBatch:
+    """For planning: each draft token as an entry of its own, since heads alone fill a product."""
+    batch, num_tokens = group.batch, group.batch.entries.num_tokens
+    tokens = torch.arange(num_tokens + 1, dtype=torch.int32, device=batch.lengths.device)
+    owners = tokens[:-1] // (num_tokens // len(batch.entries))
+    starts = tokens.minimum(batch.entries.token_starts[-1])
+    entries = Entries(batch.entries.rows.index_select(0, owners), starts, num_tokens, num_tokens, 0)
+    return replace(group, batch=replace(batch, entries=entries, lengths=batch.lengths.index_select(0, owners)))
+
+
 class LatentAttention:
     """Plans a step once, for all layers of a cache group."""
 
     def __init__(self, group: GroupBatch) -> None:
-        entries = group.batch.entries
         self._group = group
+        group = group if group.batch.ancestors is None else _as_decodes(group)
+        entries = group.batch.entries
         self._is_narrow = group.head_bytes <= MAX_NARROW_BYTES
         self._block_queries = PREFILL_BLOCK_QUERIES if self._is_narrow else 1
         self._splits = plan_splits(group, False, TILES)[0] if entries.max_decodes else None
@@ -185,6 +206,8 @@ class LatentAttention:
                 plan,
                 group.page_table,
                 group.page_table.stride(0),
+                group.batch.ancestors,
+                group.batch.num_draft_slots,
                 num_tokens,
                 rotary.scale * math.log2(math.e),
                 NUM_HEADS=num_heads,

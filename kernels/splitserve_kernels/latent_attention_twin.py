@@ -5,6 +5,7 @@ import torch
 from splitserve_kernels.fp8_cache_twin import from_cache, indexable, to_cache
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import GroupBatch, LatentRotary
+from splitserve_kernels.tree_attention_twin import seen_by_drafts
 
 MAX_SCORES = 1 << 24  # at once, so a long prefix is met by a few queries at a time
 
@@ -13,7 +14,7 @@ class LatentAttention:
     def __init__(self, group: GroupBatch) -> None:
         entries = group.batch.entries
         bounds, lengths = itertools.pairwise(entries.token_starts.tolist()), group.batch.lengths.tolist()
-        self._positions = group.batch.positions
+        self._batch, self._positions = group.batch, group.batch.positions
         self._spans = []  # the tokens of each entry, and the slots of all that it has
         for (start, end), row, length in zip(bounds, entries.rows.tolist(), lengths, strict=True):
             if end > start:
@@ -37,13 +38,17 @@ class LatentAttention:
         for tokens, own_slots in self._spans:
             indexable(slots)[own_slots[tokens.start - tokens.stop :]] = indexable(new)[tokens]
             seen = from_cache(slots.index_select(0, own_slots), content.dtype, 1.0).float()
-            positions = torch.arange(len(seen), device=seen.device)
             size = max(MAX_SCORES // (num_heads * len(seen)), 1)
             for first in range(tokens.start, tokens.stop, size):
                 block = slice(first, min(first + size, tokens.stop))
-                scores = (queries[:, block] @ seen.T).masked_fill_(positions > self._positions[block, None], -torch.inf)
+                scores = (queries[:, block] @ seen.T).masked_fill_(~self._visible(block, len(seen)), -torch.inf)
                 outputs[:, block] = scores.softmax(2) @ seen[:, :rank]
         return outputs
+
+    def _visible(self, tokens: slice, num_slots: int) -> torch.Tensor:
+        if self._batch.ancestors is not None:
+            return seen_by_drafts(self._batch, tokens, num_slots)
+        return torch.arange(num_slots, device=self._positions.device) <= self._positions[tokens, None]
 
     def _rotate(self, heads: torch.Tensor, rotary: LatentRotary) -> torch.Tensor:
         """[token, head, channel]. The result has its pairs half a head apart, however they came."""

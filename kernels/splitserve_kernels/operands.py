@@ -62,6 +62,24 @@ class Batch:
     token_ids: Tensor  # [token]
     positions: Tensor  # [token]
     slots: Tensor  # [group, token]: page id x page size + offset; -1 for padding and for entries of one token
+    # For entries of draft tokens, which are all equally long. Their tokens are the last of the row's draft slots.
+    ancestors: Tensor | None = None  # [token] int64: a bit for each draft slot that it sees, its own included
+    num_draft_slots: int = 0
+
+
+class Tree(NamedTuple):
+    """Each entry's drafts. All are contiguous, [entry, node], with the root first and parents before children."""
+
+    token_ids: Tensor  # the root's is the row's last known one
+    parents: Tensor
+    depths: Tensor
+    ancestors: Tensor  # as in a batch
+    depth: int  # no node is deeper
+
+
+class Verdict(NamedTuple):
+    answers: Tensor  # [entry, 2 + depth]: how many tokens its row has gained, then those
+    paths: Tensor  # [entry, 1 + depth]: the nodes that they were drawn at; the last is repeated
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,12 @@ def capped(products: tl.tensor, cap: tl.tensor) -> tl.tensor:
     return products
 
 
+@triton.jit
+def is_ancestor(draft_slots: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """`bits` is from `Batch.ancestors`. Negative slots are the row's past."""
+    return (draft_slots < 0) | (((bits >> (draft_slots & 63).to(tl.int64)) & 1) != 0)
+
+
 def fit_tile(num_tokens: int, head_bytes: int) -> int:
     """Shrink a tile that was sized for 128 channels of 16 bits, so that wider heads need no more shared memory."""
     return int(max(16, num_tokens * 256 // max(triton.next_power_of_2(head_bytes), 256)))

@@ -7,12 +7,14 @@ from typing import Protocol
 from torch import Tensor
 
 from splitserve_kernels import (
+    acceptance_twin,
     adapters_twin,
     decode_attention_twin,
     experts_twin,
     latent_attention_twin,
     linear_twin,
     mask_twin,
+    ngrams_twin,
     norm_twin,
     prefill_attention_twin,
     quantized_linear_twin,
@@ -22,6 +24,7 @@ from splitserve_kernels import (
     span_attention_twin,
     sparse_attention_twin,
     tile_attention_twin,
+    tree_attention_twin,
 )
 from splitserve_kernels.cpu import decode_attention as cpu_attention
 from splitserve_kernels.cpu import linear as cpu_linear
@@ -40,6 +43,8 @@ from splitserve_kernels.operands import (
     Rows,
     Sights,
     Spans,
+    Tree,
+    Verdict,
 )
 from splitserve_kernels.quantized import Matrix, Quantized
 
@@ -68,6 +73,7 @@ class Kernels:
     rotate_and_store: Callable[[Tensor, Rotary, Tensor, GroupBatch], Rotated]
     plan_prefill: Callable[[GroupBatch], PlannedPrefill]
     plan_decode: Callable[[GroupBatch, bool], PlannedDecode]
+    plan_tree: Callable[[GroupBatch], PlannedPrefill]
     plan_latent: Callable[[GroupBatch], PlannedLatent]
     attend_to_spans: Callable[[Tensor, Tensor, GroupBatch, Spans, Tensor | None], Tensor]
     plan_dense_remainder: Callable[[GroupBatch, bool, Tensor], PlannedDecode]
@@ -79,6 +85,9 @@ class Kernels:
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Batch, Rows], Tensor]
     advance_rows: Callable[[Batch, Tensor, Rows], None]
+    continue_ngrams: Callable[[Batch, Rows, int], Tensor]
+    accept_drafts: Callable[[Batch, Tree, Tensor, Rows], Verdict]
+    compact_paths: Callable[[Tensor, Tensor, Tensor], None]
     graphs_decode: bool = False  # whether a step of one-token entries never waits for the device
     graphs_prefill: bool = False  # the same for any step
     # Steps of these sizes, as one fresh prompt and as that many decodes, meet everything that is compiled on first use.
@@ -95,6 +104,7 @@ def torch_suite() -> Kernels:
         rotate_and_store=rope_twin.rotate_and_store,
         plan_prefill=prefill_attention_twin.PrefillAttention,
         plan_decode=decode_attention_twin.DecodeAttention,
+        plan_tree=tree_attention_twin.TreeAttention,
         plan_latent=latent_attention_twin.LatentAttention,
         attend_to_spans=span_attention_twin.attend_to_spans,
         plan_dense_remainder=sparse_attention_twin.plan_dense_remainder,
@@ -106,6 +116,9 @@ def torch_suite() -> Kernels:
         mask_logits=mask_twin.mask_logits,
         sample=sampling_twin.sample,
         advance_rows=rows_twin.advance_rows,
+        continue_ngrams=ngrams_twin.continue_ngrams,
+        accept_drafts=acceptance_twin.accept_drafts,
+        compact_paths=acceptance_twin.compact_paths,
     )
 
 
@@ -118,6 +131,7 @@ def cpu_suite(attends_by_torch: bool = False) -> Kernels:
 def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton") -> Kernels:
     """The backends are `triton`, `flashinfer` or `torch_native`, and for prefill also `cudnn`."""
     from splitserve_kernels import (
+        acceptance,
         adapters,
         cudnn_attention,
         decode_attention,
@@ -125,6 +139,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         latent_attention,
         linear,
         mask,
+        ngrams,
         norm,
         prefill_attention,
         quantized_linear,
@@ -135,6 +150,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         span_attention,
         sparse_attention,
         tile_attention,
+        tree_attention,
     )
     from splitserve_kernels.linear_tiles import token_count_limits
     from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
@@ -164,6 +180,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         rotate_and_store=rope.rotate_and_store,
         plan_prefill=prefills[prefill_backend],
         plan_decode=decodes[decode_backend],
+        plan_tree=(tree_attention_twin if decode_backend == "torch_native" else tree_attention).TreeAttention,
         plan_latent=(latent_attention_twin if decode_backend == "torch_native" else latent_attention).LatentAttention,
         attend_to_spans=span_attention.attend_to_spans,
         plan_dense_remainder=sparse.plan_dense_remainder,
@@ -175,6 +192,9 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         mask_logits=mask.mask_logits,
         sample=sampling.sample,
         advance_rows=rows.advance_rows,
+        continue_ngrams=ngrams.continue_ngrams,
+        accept_drafts=acceptance.accept_drafts,
+        compact_paths=acceptance.compact_paths,
         graphs_decode=decode_backend != "torch_native",
         graphs_prefill=prefill_backend in ("triton", "cudnn") and decode_backend == "triton",
         warm_up_sizes=sorted(

@@ -13,10 +13,12 @@ from splitserve.cache.sliding import max_claim
 from splitserve.options import SchedulerOptions
 from splitserve.options.tiers import WritePolicy
 from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
+from splitserve.scheduler.step import DraftShape, RoundOffer
 from stepped_tiers import SteppedTiers
 
 MAX_PROMPT_TOKENS = 20
 MAX_NEW_TOKENS = 16
+DRAFT_SHAPES = [None, None, DraftShape(1, 1, 2), DraftShape(3, 1, 4), DraftShape(3, 3, 4)]
 
 
 @dataclass
@@ -68,7 +70,9 @@ def rigs(draw):
     if window:
         claim = max_claim(window, page_size)
         num_pages.append(1 + draw(st.sampled_from([claim, claim + 2, 3 * claim, 4 * min_pages])))
+    max_step_tokens, shape = draw(st.sampled_from([64, 9, 4, 1])), draw(st.sampled_from(DRAFT_SHAPES))
     return Rig(
+        rounds=(RoundOffer(shape, [1.0] * (max_step_tokens // shape.num_nodes)),) if shape else (),
         depth=draw(st.integers(1, 3)),
         options=SchedulerOptions(
             disable_radix_cache=draw(st.sampled_from([False, False, False, True])),
@@ -84,7 +88,7 @@ def rigs(draw):
         window=window,
         page_size=page_size,
         num_rows=draw(st.sampled_from([8, 3, 1])),
-        max_step_tokens=draw(st.sampled_from([64, 9, 4, 1])),
+        max_step_tokens=max_step_tokens,
         context_length=MAX_PROMPT_TOKENS + MAX_NEW_TOKENS,
     )
 

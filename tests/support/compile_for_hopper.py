@@ -22,7 +22,7 @@ from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_E
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
-from splitserve_kernels.operands import Rotated, Routing, Scoring, Spans
+from splitserve_kernels.operands import Rotated, Routing, Scoring, Spans, Tree
 from splitserve_kernels.quantized_linear import quantized_linear
 from splitserve_kernels.quantized_tiles import TOKEN_COUNT_LIMITS
 from splitserve_kernels.suite import triton_suite
@@ -65,6 +65,22 @@ def launch_windows():
     rotary = random_rotary(256, 16, qkv.dtype, normed=True)._replace(scoring=Scoring(0.1, 50.0))
     outputs = kernels.plan_prefill(group)(kernels.rotate_and_store(qkv, rotary, cache, group), cache)
     kernels.plan_decode(group, False)(qkv, rotary, cache, outputs)
+
+
+def launch_speculation():
+    kernels, step = triton_suite(), Step([(5, 8)])
+    words = step.entries.rows.new_empty(1, 8)
+    tree = Tree(words, words, words, words.long(), 5)
+    step.batch = dataclasses.replace(step.batch, ancestors=tree.ancestors[0], num_draft_slots=8)
+    for dtype, window in ((torch.bfloat16, 0), (torch.float8_e4m3fn, 1024)):
+        cache, queries = step.cache(8, 128, torch.bfloat16, [0]).to(dtype), torch.empty(8, 32, 128).bfloat16()
+        kernels.plan_tree(step.group(cache, queries.dtype, window))(Rotated(queries, queries, queries), cache)
+    kernels.compact_paths(
+        cache[None], step.batch.slots[0], kernels.accept_drafts(step.batch, tree, words, step.rows).paths
+    )
+    kernels.continue_ngrams(step.batch, step.rows, 3)
+    _, group, operands = latent_case([(5, 8)], 16, 512, 64, torch.bfloat16)
+    kernels.plan_latent(dataclasses.replace(group, batch=step.batch))(*operands)
 
 
 def launch_spans():
@@ -132,6 +148,7 @@ def launch_everything():
     launch_sparse()
     launch_sparse(torch.float8_e4m3fn)
     launch_tiles(torch.bfloat16)
+    launch_speculation()
     launch_latent(torch.bfloat16)
     launch_experts(1, Routing(16, 4, 4, 2, is_sigmoid=True, is_normalised=True), "fp8 by block")
     launch_experts(100, Routing(8, 2))

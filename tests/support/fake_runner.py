@@ -20,12 +20,14 @@ POISON = [13] * 13
 SLOT_TYPE = np.dtype(np.int64)
 
 
-def fake_capacity(num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096, window=0):
+def fake_capacity(
+    num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096, window=0, rounds=()
+):
     """With a `window`, the last group slides."""
     groups = tuple(CacheGroup(FullAttention(1, 1), 1, count, page_size * SLOT_TYPE.itemsize) for count in num_pages)
     if window:
         groups = (*groups[:-1], replace(groups[-1], kind=SlidingWindow(1, 1, window), slides=True))
-    return Capacity(num_rows, max_step_tokens, context_length, page_size, groups)
+    return Capacity(num_rows, max_step_tokens, context_length, page_size, groups, rounds=rounds)
 
 
 def fake_model(kv_fingerprint="fake"):
@@ -143,6 +145,7 @@ class FakeRunner:
         self.pools = [np.zeros((group.num_pages, capacity.page_size), SLOT_TYPE) for group in capacity.groups]
         self.queued = deque()
         self._rows = {}
+        self.count_accepted = lambda row, depth: hash((*row.token_ids, depth)) % (depth + 1)
 
     def submit(self, plan):
         assert len(set(plan.rows)) == len(plan.rows) > 0
@@ -164,6 +167,9 @@ class FakeRunner:
             page_table[first_index : first_index + len(page_ids)] = page_ids
         # Backwards, because no entry may count on what an earlier one of the same step writes.
         entries = list(zip(plan.rows, plan.num_new_tokens, plan.max_lengths, strict=True))[::-1]
+        if plan.draft:
+            step.outcome = self._run_round(plan)
+            return
         step.outcome = StepResult([self._advance(self._rows[row], *sizes) for row, *sizes in entries][::-1])
         for entry, (row, num_new_tokens) in enumerate(zip(plan.rows, plan.num_new_tokens, strict=True)):
             if self._rows[row].extras and self._rows[row].extras.inspection:
@@ -197,6 +203,22 @@ class FakeRunner:
         index, offset = divmod(position, self.capacity.page_size)
         for pool, table in zip(self.pools, page_tables, strict=True):
             pool[table[index], offset] = value
+
+    def _run_round(self, plan):
+        """Every slot that a round may write is spoilt, unless its draft is accepted."""
+        assert set(plan.num_new_tokens) == {1}
+        assert len(plan.rows) * plan.draft.num_nodes <= self.capacity.max_step_tokens
+        outcome = StepResult([[] for _ in plan.rows])
+        for entry, (row, max_length) in enumerate(zip(map(self._rows.get, plan.rows), plan.max_lengths, strict=True)):
+            assert len(row.token_ids) == row.num_computed_tokens + 1
+            for offset in range(plan.draft.num_slots):
+                self.write_slot(row.page_tables, row.num_computed_tokens + offset, -1)
+            for _ in range(1 + self.count_accepted(row, plan.draft.depth)):
+                outcome.token_ids[entry] += self._advance(row, 1, max_length)
+                if row.extras and row.extras.inspection:
+                    last_slot = self.read_slots(row.page_tables, row.num_computed_tokens)[-1]
+                    outcome.records[entry] = outcome.records.get(entry, b"") + record_after(last_slot)
+        return outcome
 
     def _inspect(self, row, num_new_tokens, entry, outcome):
         slots = self.read_slots(row.page_tables, row.num_computed_tokens)

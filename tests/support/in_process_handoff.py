@@ -20,7 +20,7 @@ class End:
     def __init__(self, model_path, role, listener, settings):
         usual = {"model_path": model_path, "max_running_requests": 2, "disaggregation_transfer_backend": "tcp"}
         options = from_mapping(ServeOptions, usual | settings)
-        started = start_runner(options.model, options.runner, options.scheduler)
+        started = start_runner(options.model, options.runner, options.scheduler, None, options.speculation)
         self._runner, capacity = started.runner, started.runner.capacity
         copier = PageCopier(started.page_memory, capacity.groups, capacity.page_size)
         local_end = LocalEnd.open(started.model, copier, options.handoff, ClusterSecret.load(None), "127.0.0.1")
@@ -34,7 +34,7 @@ class End:
         return self.scheduler.take_outputs().get(b"", [])
 
 
-def hand_off(model_path, prompt_ids, num_tokens, fields=None, **settings):
+def hand_off(model_path, prompt_ids, num_tokens, fields=None, on_output=lambda output: None, **settings):
     """Returns the answer's ids, and where its prompt's KV came from."""
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setblocking(False)
@@ -52,6 +52,7 @@ def hand_off(model_path, prompt_ids, num_tokens, fields=None, **settings):
         sender.turn()
         for output in receiver.turn():
             answer.hear(output)
+            on_output(output)
         time.sleep(0.001)
     for end in (sender, receiver):
         end.scheduler.check_idle()

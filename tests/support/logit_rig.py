@@ -41,7 +41,7 @@ class LogitRig:
         reader = AdapterReader(model, options.adapters, None) if options.adapters.is_enabled else None
         sizes = checkpoint.config.context_length, options.runner, options.scheduler
         builder = RunnerBuilder(model, kernels, *sizes, reader and reader.allocate_slots(), residence=self.residence)
-        self.runner = builder.add_adapters(builder.build())
+        self.runner = builder.complete(builder.build())
         self.guides = FakeGuides()
         self._model = SimpleNamespace(vocab_size=self.vocab_size, hidden_size=model.shape.width)
         self.scheduler = Scheduler(self.runner.capacity, self._model, options.scheduler, NO_TRANSFERS, self.guides)

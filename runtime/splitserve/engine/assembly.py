@@ -49,7 +49,7 @@ def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None
         address = peer_address(options.http.host, options.cluster)
         bootstrap_listener = open_bootstrap_listener(address, options.handoff)
         engine_port = router.listen_to_peers(address, options.cluster.engine_port, secret)
-    started = start_runner(options.model, options.runner, options.scheduler, options.adapters)
+    started = start_runner(options.model, options.runner, options.scheduler, options.adapters, options.speculation)
     on_stop.callback(router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
     return connect_parts(options, started, bundle, router, secret, bootstrap_listener, store), engine_port

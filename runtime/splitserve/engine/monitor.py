@@ -1,13 +1,15 @@
 """How an engine is doing: the status that answers a heartbeat, and the periodic log line."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
+from msgspec.structs import astuple
 
-from splitserve.protocol.messages import EngineStatus, GrammarStatus, HandoffStatus
+from splitserve.protocol.messages import DraftCounts, EngineStatus, GrammarStatus, HandoffStatus
 from splitserve.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -90,6 +92,7 @@ class Monitor:
             is_stuck=self._is_stuck(),
             num_generated_tokens=counters.num_generated_tokens,
             num_prompt_tokens=counters.num_prompt_tokens,
+            drafts=counters.drafts,
             clock_s=time.monotonic(),
         )
 
@@ -102,7 +105,7 @@ class Monitor:
         logger.info(
             "running %d, queued %d, cache hits %.0f%%, KV usage %.0f%%, computed %.0f tokens/s, "
             "generated %.0f tokens/s, graph steps %.0f%%, preemptions %d, "
-            "prefill bootstrap %d, prefill inflight %d, decode prealloc %d, decode transfer %d",
+            "prefill bootstrap %d, prefill inflight %d, decode prealloc %d, decode transfer %d%s",
             status.num_running,
             status.num_queued,
             100 * status.cache_hit_rate,
@@ -115,4 +118,12 @@ class Monitor:
             status.handoffs.sending.num_moving,
             status.handoffs.receiving.num_waiting,
             status.handoffs.receiving.num_moving,
+            _describe_drafts(now.drafts, before.drafts or DraftCounts()),
         )
+
+
+def _describe_drafts(now: DraftCounts | None, before: DraftCounts) -> str:
+    if now is None:
+        return ""
+    recent = DraftCounts(*map(operator.sub, astuple(now), astuple(before)))
+    return f", accept length {recent.accept_length:.2f}, accept rate {recent.accept_rate:.0%}"

@@ -47,6 +47,11 @@ GAUGES: dict[str, tuple[str, Reader]] = {
     "utilization": ("That, or the used share of the running requests if it is higher.", utilization),
     "gen_throughput": ("Generated tokens per second.", lambda _, status: status.tokens_per_s),
     "cache_hit_rate": ("The share of prompt tokens found in the cache.", lambda _, status: status.cache_hit_rate),
+    "spec_accept_length": (
+        "Tokens per pass, if it speculates.",
+        lambda _, s: s.drafts.accept_length if s.drafts else 0,
+    ),
+    "spec_accept_rate": ("The accepted share of drafts.", lambda _, s: s.drafts.accept_rate if s.drafts else 0),
     "total_retracted_reqs": ("Preemptions since the start.", lambda _, status: status.num_preemptions),
     "avg_request_queue_latency": ("The mean of queue_time_seconds.", lambda _, status: mean(status.queue_time_s)),
     "engine_startup_time": ("Seconds that the engine took to start.", lambda _, status: status.startup_s),

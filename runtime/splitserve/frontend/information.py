@@ -128,6 +128,7 @@ def _internal_state(engine: _Engine) -> dict[str, Any]:
         "is_paused": status.is_paused,
         "released_memory": list(info.released_memory),
         "last_gen_throughput": status.last_tokens_per_s,
+        **({"avg_spec_accept_length": status.drafts.accept_length} if status.drafts else {}),
         "load": engine.num_total_tokens,
         "memory_usage": {**memory, "token_capacity": info.max_total_num_tokens},
         **dict.fromkeys(

@@ -64,6 +64,10 @@ class NativeReplies:
             meta_info |= self._logprobs(answer, extras, is_delta=is_delta)
         if finish is not None:
             meta_info["e2e_latency"] = answer.read_at - answer.arrived_at
+            if drafts := generation.drafts:
+                meta_info["spec_verify_ct"] = drafts.num_passes
+                meta_info["spec_accept_length"] = drafts.accept_length
+                meta_info["spec_accept_rate"] = drafts.accept_rate
             if extras.hidden_states:
                 meta_info["hidden_states"] = _hidden_states(answer)
         reply: Json = {"text": answer.new_text if is_delta else answer.text} if answer.has_text else {}

@@ -16,6 +16,7 @@ class CachingLayer(nn.Module):
     """The runner gives it pages of the kind that it declares."""
 
     cache_kind: CacheKind
+    attends_to_trees = False  # any layer can take a chain of drafts, as part of a prompt
 
     @staticmethod
     def plan(kernels: Kernels, group: GroupBatch) -> object:
@@ -27,6 +28,7 @@ class Attention(CachingLayer):
     """Causal attention with rotary positions, over all tokens or the last `window` of them."""
 
     plan = staticmethod(GroupAttention)
+    attends_to_trees = True
 
     def __init__(self, num_kv_heads: int, head_dim: int, rotary: Rotary, window: int = 0) -> None:
         super().__init__()

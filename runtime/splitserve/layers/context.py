@@ -1,7 +1,7 @@
 """What a layer needs from the step that it runs in. Models pass it along and never look inside."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,10 +20,11 @@ class GroupAttention:
         entries = group.batch.entries
         self._kernels = kernels
         self._group = group
-        self._prefill = kernels.plan_prefill(group) if entries.max_prefills else None
+        plan_prefill = kernels.plan_prefill if group.batch.ancestors is None else kernels.plan_tree
+        self._prefill = plan_prefill(group) if entries.max_prefills else None
         self._decode = kernels.plan_decode(group, False) if entries.max_decodes else None
-        only_decode = None if entries.max_prefills else self._decode
-        self._last_tokens = only_decode or kernels.plan_decode(group, True)
+        has_prompts = entries.max_prefills and group.batch.ancestors is None
+        self._last_tokens = kernels.plan_decode(group, True) if has_prompts else self._decode
 
     def for_every_token(self, qkv: Tensor, rotary: Rotary, cache: Tensor) -> Tensor:
         if self._prefill is None:
@@ -36,6 +37,7 @@ class GroupAttention:
 
     def for_last_tokens(self, qkv: Tensor, rotary: Rotary, cache: Tensor) -> Tensor:
         """Stores every token's KV, but attends only for the last token of each entry."""
+        assert self._last_tokens is not None, "every draft token needs its result"
         if self._prefill is not None:
             self._kernels.rotate_and_store(qkv, rotary, cache, self._group)
             qkv = qkv.index_select(0, self._group.batch.last_tokens)
@@ -76,6 +78,7 @@ class StepContext:
     adapters: StepAdapters | None = None
     rotation: tuple[Tensor, Tensor] | None = None  # for `GridAttention`
     tiles: StepTiles | None = None
+    taps: Mapping[int, Tensor] = field(default_factory=dict)  # get a copy of what enters those layers
 
     def after_attention(self, last_tokens_only: bool) -> "StepContext":
         """For the layers that may see one token of each entry."""

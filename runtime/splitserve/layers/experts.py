@@ -36,14 +36,14 @@ class Experts(nn.Module):
         self.gate = Router(width, routing, router_dtype or dtype)
         self.gate_up_proj: Projection = StackedLinear(width, gates_and_ups, False, dtype)
         self.down_proj: Projection = StackedLinear(mlp_width, {f"{n}.down_proj": width for n in names}, False, dtype)
-        self._routing = routing
+        self.routing = routing
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
         return self.add_routed(context.kernels.rms_norm(hidden, norm.operand), hidden, context)
 
     def add_routed(self, inputs: Tensor, residual: Tensor, context: StepContext) -> Tensor:
         logits = functional.linear(inputs.to(self.gate.weight.dtype), self.gate.weight)
-        choices = context.kernels.route(logits, self.gate.e_score_correction_bias, self._routing)
+        choices = context.kernels.route(logits, self.gate.e_score_correction_bias, self.routing)
         return context.kernels.add_experts(inputs, choices, *self.matrices(), residual)
 
     def matrices(self) -> tuple[Matrix, Matrix]:

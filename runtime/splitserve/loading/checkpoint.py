@@ -20,11 +20,14 @@ from splitserve.loading.quantization import Recipe
 from splitserve.loading.quantized_weights import load_quantized, quantize_while_loading
 from splitserve.loading.rounding import bits_per_weight
 from splitserve.loading.weights import fill_dummy, load_safetensors
+from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
 from splitserve.models.headless import drop_head
 from splitserve.options import ModelOptions
 from splitserve.progress import stage
+
+HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Checkpoint:
     config: ModelConfig
     tokenizer_files: dict[str, Path]
     weight_files: list[Path] | None  # None for dummy weights
+    family: Callable[[Blueprint], Decoder] | None = None  # in place of the one that config.json names
 
     @classmethod
     def fetch(cls, options: ModelOptions) -> "Checkpoint":
@@ -47,7 +51,7 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         """What the model will take, or about that if it is quantized."""
-        model = self._outline(1, torch.device("cpu"))
+        model = self.outline()
         quantization, num_bytes = self.config.quantization, held_bytes(model)
         if isinstance(quantization, Recipe):
             saved_bytes = self.config.dtype.itemsize - bits_per_weight(quantization) / 8
@@ -58,7 +62,7 @@ class Checkpoint:
 
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, and the fingerprint of its weights, their type and quantization, and its tokenizer."""
-        model = self._outline(self.config.context_length, device)
+        model = self.outline(self.config.context_length, device)
         with ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
@@ -80,8 +84,9 @@ class Checkpoint:
             settings.append(self.config.pooling.description)
         return lambda weight_digests: fingerprint([*settings, *weight_digests, *tokenizer_digests])
 
-    def _outline(self, context_length: int, device: torch.device) -> Decoder:
-        model = outline_model(self.config.transformers, context_length, self.config.dtype, device)
+    def outline(self, context_length: int = 1, device: torch.device = HOST) -> Decoder:
+        """The model without memory for its weights."""
+        model = outline_model(self.config.transformers, context_length, self.config.dtype, device, self.family)
         if self.config.pooling is not None:
             drop_head(model)
         return model

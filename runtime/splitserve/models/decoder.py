@@ -111,6 +111,7 @@ class Decoder(nn.Module):
     """All that the runner and the loader know of a model."""
 
     replays_graphs = True  # nothing in its forward pass waits for the device
+    has_taps = True  # its forward pass serves `StepContext.taps`
 
     def __init__(self, shape: DecoderShape, layers: Iterable[nn.Module], dtype: torch.dtype) -> None:
         super().__init__()
@@ -138,8 +139,10 @@ class Decoder(nn.Module):
 
         With `last_tokens_only` those are [entry, channel]. Of the other tokens, the last layer then needs only KV.
         """
-        for index, layer in enumerate(self.layers, start=1):
-            hidden = layer(hidden, context, last_tokens_only and index == self.shape.num_layers)
+        for index, layer in enumerate(self.layers):
+            if index in context.taps:
+                context.taps[index].copy_(hidden)
+            hidden = layer(hidden, context, last_tokens_only and index + 1 == self.shape.num_layers)
         return hidden
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:

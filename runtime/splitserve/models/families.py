@@ -58,8 +58,14 @@ def build_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtyp
     return model
 
 
-def outline_model(config: PreTrainedConfig, context_length: int, dtype: torch.dtype, device: torch.device) -> Decoder:
+def outline_model(
+    config: PreTrainedConfig,
+    context_length: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    family: Callable[[Blueprint], Decoder] | None = None,
+) -> Decoder:
     """The model without memory for its weights, so that layers can be replaced before they take any."""
-    family = (FAMILIES | POOLING_FAMILIES).get(supported_architecture(config.architectures), ForeignDecoder)
+    family = family or (FAMILIES | POOLING_FAMILIES).get(supported_architecture(config.architectures), ForeignDecoder)
     with torch.device("meta"):
         return family(Blueprint(config, context_length, dtype, device))

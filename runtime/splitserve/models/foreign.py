@@ -60,7 +60,7 @@ class NoBody(nn.Module):
 
 
 class ForeignDecoder(Decoder):
-    replays_graphs = False
+    replays_graphs = has_taps = False
 
     def __init__(self, blueprint: Blueprint) -> None:
         nn.Module.__init__(self)

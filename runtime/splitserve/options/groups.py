@@ -11,6 +11,7 @@ from splitserve.options.adapters import AdapterOptions
 from splitserve.options.media import check_media_options
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
+from splitserve.options.speculation import SpeculationOptions
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
 from splitserve.options.tiers import TierOptions
 
@@ -117,6 +118,9 @@ class RunnerOptions:
     )
     cuda_graph_bs: tuple[Count, ...] | None = option(
         None, "The exact decode batch sizes that get CUDA graphs.", aliases=("cuda_graph_bs_decode",)
+    )
+    enable_nan_detection: bool = option(
+        False, "Fail a request whose logits hold NaN, instead of drawing among the rest."
     )
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=1e6)] = option(
         0.0, "GiB of the GPU's memory to save, by keeping layers in host memory and copying them in for every step."
@@ -322,6 +326,7 @@ class ServeOptions:
     scheduler: SchedulerOptions
     guidance: GuidanceOptions
     adapters: AdapterOptions
+    speculation: SpeculationOptions
     sessions: SessionOptions
     handoff: HandoffOptions
     tiers: TierOptions
@@ -339,6 +344,8 @@ class ServeOptions:
     def __post_init__(self) -> None:
         if self.tiers.enable_hierarchical_cache and self.scheduler.disable_radix_cache:
             raise OptionError("--enable-hierarchical-cache extends the prefix cache, so drop --disable-radix-cache")
+        if self.speculation.is_enabled and self.runner.enable_double_sparsity:
+            raise OptionError("--enable-double-sparsity excludes speculation, whose passes attend to every token")
 
 
 @dataclass(frozen=True)

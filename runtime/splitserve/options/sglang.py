@@ -18,6 +18,8 @@ IMPLEMENTED = """
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     enable-double-sparsity ds-channel-config-path ds-heavy-channel-num ds-heavy-token-num ds-heavy-channel-type
     ds-sparse-decode-threshold
+    speculative-algorithm speculative-draft-model-path speculative-draft-model speculative-draft-model-revision
+    speculative-num-steps speculative-eagle-topk speculative-num-draft-tokens speculative-token-map enable-nan-detection
     swa-full-tokens-ratio disable-hybrid-swa-memory is-embedding
     mm-process-config limit-mm-data-per-request
     model-path model tokenizer-path revision download-dir load-format dtype context-length json-model-override-args
@@ -40,6 +42,7 @@ ALWAYS_ON = """
     enable-priority-scheduling disable-priority-preemption enable-return-hidden-states sleep-on-idle skip-server-warmup
     disaggregation-decode-enable-radix-cache prefill-round-robin-balance disable-outlines-disk-cache
     enable-ssl-refresh enable-weights-cpu-backup enable-multimodal enable-prefix-mm-cache disable-fast-image-processor
+    speculative-adaptive
 """
 
 IGNORED = {
@@ -78,7 +81,7 @@ IGNORED = {
         disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= load-balance-method=
     """,
     "it adjusts SGLang's own diagnostics": """
-        show-time-cost log-level-http= uvicorn-access-log-exclude-prefixes... enable-nan-detection
+        show-time-cost log-level-http= uvicorn-access-log-exclude-prefixes...
         enable-request-time-stats-logging gc-warning-threshold-secs= enable-mfu-metrics load-snapshot-publish-interval=
         enable-profile-cuda-graph debug-cuda-graph enable-layerwise-nvtx-marker kv-canary= kv-canary-real-data=
         kv-canary-sweep-interval= debug-tensor-dump-output-folder= debug-tensor-dump-layers... msprobe-dump-config=
@@ -125,9 +128,8 @@ IGNORED = {
         asr-max-concurrent-sessions= enable-precise-embedding-interpolation encoder-transfer-backend=
         encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder
     """,
-    "it tunes speculative decoding, which is not supported": """
-        speculative-draft-model-revision= speculative-draft-load-format= speculative-num-steps= speculative-eagle-topk=
-        speculative-num-draft-tokens= speculative-token-map= speculative-attention-mode= speculative-adaptive
+    "it tunes SGLang's own ways of speculating": """
+        speculative-draft-load-format= speculative-attention-mode=
         speculative-adaptive-config= speculative-use-rejection-sampling speculative-draft-attention-backend=
         speculative-draft-window-size= speculative-draft-model-quantization= speculative-moe-runner-backend=
         speculative-moe-a2a-backend= speculative-skip-dp-mlp-sync speculative-dflash-block-size=
@@ -167,9 +169,8 @@ REFUSED = {
         modelopt-checkpoint-restore-path= modelopt-checkpoint-save-path= modelopt-export-path= quantize-and-serve
         rl-quant-profile=
     """,
-    "speculative decoding": """
-        speculative-algorithm= speculative-draft-model-path= speculative-draft-model= decoupled-spec-role=null
-        speculative-accept-threshold-single=1 speculative-accept-threshold-acc=1
+    "speculation that changes the text, or runs on workers of its own": """
+        speculative-accept-threshold-single=1 speculative-accept-threshold-acc=1 decoupled-spec-role=null
     """,
     "encoders on workers of their own": "encoder-only language-only encoder-urls... encoder-register-urls...",
     "other KV caches than that of --enable-hierarchical-cache": """

@@ -338,6 +338,32 @@ class TierStatus(Value, frozen=True, kw_only=True):
     storage_faults: dict[str, int] = {}
 
 
+class DraftCounts(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Of an engine that speculates. A pass counts even if it had no draft, unless it ended a prompt."""
+
+    num_passes: int = 0
+    num_proposed: int = 0  # the depths of their drafts
+    num_accepted: int = 0
+
+    @property
+    def accept_length(self) -> float:
+        """Tokens per pass."""
+        return 1 + self.num_accepted / self.num_passes if self.num_passes else 0.0
+
+    @property
+    def accept_rate(self) -> float:
+        return self.num_accepted / max(self.num_proposed, 1)
+
+    def plus(self, other: "DraftCounts | None") -> "DraftCounts":
+        if other is None:
+            return self
+        return DraftCounts(
+            self.num_passes + other.num_passes,
+            self.num_proposed + other.num_proposed,
+            self.num_accepted + other.num_accepted,
+        )
+
+
 class EngineStatus(Message, frozen=True, kw_only=True):
     """Sent by the link's own thread, so it keeps coming during a long step."""
 
@@ -368,6 +394,7 @@ class EngineStatus(Message, frozen=True, kw_only=True):
     num_generated_tokens: int = 0  # this and the next since the start
     num_prompt_tokens: int = 0
     clock_s: float = 0.0  # the engine's own, against which its counts give rates
+    drafts: DraftCounts | None = None  # since the start
 
 
 class PrefixChanges(Message, frozen=True, kw_only=True):
@@ -407,6 +434,7 @@ class Finish(Value, frozen=True, kw_only=True):
     status_code: int | None = None  # of an error: 4xx if the request is at fault, 5xx if another engine may succeed
     num_preemptions: int = 0
     is_busy: bool = False  # the error is only that the engine's queue is full
+    is_final: bool = False  # whatever its status, another engine would fail alike
 
 
 class PromptRecords(Value, frozen=True):
@@ -428,6 +456,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     # With `cached_tokens`: how long each stage since the admission took, of `restore`, `receive`, `prefill`, `send`.
     laps_s: dict[str, float] | None = None
     vector: bytes = b""  # of a pooled prompt, with its finish: little-endian float32
+    drafts: DraftCounts | None = None  # since its last output
 
 
 class Outputs(Message, frozen=True):

@@ -244,6 +244,8 @@ class Dispatcher:
         if output.records:
             generation.records += output.records[(num_known - output.position) * generation.record_bytes :]
         generation.vector = output.vector
+        if output.drafts:
+            generation.drafts = output.drafts.plus(generation.drafts)
         generation.on_progress()
         if generation.num_strikes and has_cleared_itself(generation):
             generation.num_strikes = 0
@@ -352,7 +354,8 @@ def _has_results(output: Output) -> bool:
 
 def _may_succeed_elsewhere(finish: Finish) -> bool:
     # An abort that we have asked for never gets here, so this one was the engine's own idea.
-    return finish.reason == "abort" or (finish.reason == "error" and (finish.status_code or 500) >= 500)
+    is_passing_fault = finish.reason == "error" and (finish.status_code or 500) >= 500 and not finish.is_final
+    return finish.reason == "abort" or is_passing_fault
 
 
 def _has_broken(link: EngineLink, finish: Finish) -> bool:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from splitserve.protocol.messages import (
     CachedTokens,
+    DraftCounts,
     Finish,
     GenerationRequest,
     Handoff,
@@ -40,6 +41,7 @@ class Generation:
     records: bytearray = field(default_factory=bytearray)
     prompt_records: bytearray = field(default_factory=bytearray)
     vector: bytes = b""  # of a pooled prompt
+    drafts: DraftCounts | None = None
     finish: Finish | None = None
     is_aborting: bool = False  # it only waits for the tokens that its engine has not reported yet
     cached_tokens: CachedTokens = field(default_factory=CachedTokens)

@@ -9,7 +9,7 @@ from splitserve.layers.adapters import SlotMemory
 from splitserve.runner.adapters import NO_SLOT, RowAdapters, SlotFiller
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.model_runner import ModelRunner
-from splitserve.scheduler.step import Capacity, PendingStep, StepPlan
+from splitserve.scheduler.step import Capacity, PendingStep, Runner, StepPlan
 
 
 def with_adapters(plain: ModelRunner, memory: SlotMemory) -> ModelRunner:
@@ -22,15 +22,14 @@ def with_adapters(plain: ModelRunner, memory: SlotMemory) -> ModelRunner:
 @dataclass(frozen=True)
 class AdaptedRunner:
     capacity: Capacity
-    plain: ModelRunner
-    adapted: ModelRunner
+    plain: Runner
+    adapted: Runner
     filler: SlotFiller
 
     @classmethod
-    def of(cls, plain: ModelRunner, adapted: ModelRunner, memory: SlotMemory) -> "AdaptedRunner":
-        assert adapted.forward.adapters is not None
+    def of(cls, plain: Runner, adapted: Runner, rows: RowAdapters, memory: SlotMemory) -> "AdaptedRunner":
         capacity = dataclasses.replace(plain.capacity, num_adapter_slots=memory.num_slots)
-        return cls(capacity, plain, adapted, SlotFiller(memory, adapted.forward.adapters))
+        return cls(capacity, plain, adapted, SlotFiller(memory, rows))
 
     def submit(self, plan: StepPlan) -> PendingStep:
         return (self.adapted if self.filler.prepare(plan) else self.plain).submit(plan)

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import nn
 
 from splitserve.errors import StartupError
 from splitserve.layers.adapters import SlotMemory
@@ -29,6 +30,7 @@ from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
 from splitserve.runner.residence import Residence
 from splitserve.runner.rows import DeviceRows
+from splitserve.runner.speculation.setup import Speculation
 from splitserve.runner.tile_runner import TileRunner
 from splitserve.runner.tiles import RowTiles
 from splitserve.runner.vision import Vision, vision_of
@@ -49,10 +51,14 @@ class RunnerBuilder:
         slots: SlotMemory | None = None,
         pooling: Pooling | None = None,
         residence: Residence | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self._residence = residence or Residence(RunnerOptions(), model.embed_tokens.weight.device)
         self._residence.adopt(vars(slots) if slots else {})
-        self.weight_bytes = held_bytes(model) + (slots.nbytes if slots else 0) - self._residence.offloaded_bytes
+        self._speculation = speculation
+        self._proposer = speculation.proposer if speculation else None
+        self._models = nn.ModuleList(filter(None, [model, self._proposer.model if self._proposer else None]))
+        self.weight_bytes = held_bytes(self._models) + (slots.nbytes if slots else 0) - self._residence.offloaded_bytes
         self._slots = slots
         self._pooling = pooling
         self.graph_bytes = 0  # what it has set aside for graphs
@@ -68,7 +74,7 @@ class RunnerBuilder:
 
     @functools.cached_property
     def _sizes(self) -> PoolSizes:
-        return PoolSizes.of(self._model, self._options, self._limits.context_length, self._kv_dtype)
+        return PoolSizes.of(self._models, self._options, self._limits.context_length, self._kv_dtype)
 
     def build(self) -> ModelRunner:
         if self._pooling and self._options.max_image_tokens:
@@ -80,27 +86,48 @@ class RunnerBuilder:
             return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
         return self._warmed_up(self._runner_with(self._num_pages(), self._residence.empty_kv))
 
-    def add_adapters(self, plain: ModelRunner) -> Runner:
-        """`plain` itself, unless there are slots."""
+    def complete(self, plain: ModelRunner) -> Runner:
+        """`plain` itself, unless there are adapters or drafts."""
+        whole = self._speculating(plain)
         if self._slots is None:
+            return whole
+        adapted = self._warmed_up(with_adapters(plain, self._slots))
+        assert adapted.forward.adapters is not None
+        return AdaptedRunner.of(whole, self._speculating(adapted), adapted.forward.adapters, self._slots)
+
+    def _speculating(self, plain: ModelRunner) -> Runner:
+        if self._speculation is None:
             return plain
-        return AdaptedRunner.of(plain, self._warmed_up(with_adapters(plain, self._slots)), self._slots)
+        batch_sizes = [size.num_entries for size in self._graph_sizes() if not size.num_prefills]
+        return self._speculation.around(plain, batch_sizes, self._capture)
 
     def _warmed_up(self, runner: ModelRunner) -> ModelRunner:
         warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
-        if sizes := self._graph_sizes():
-            free_bytes = device_memory(self._device).free_bytes
-            runner = dataclasses.replace(runner, graphs=graphs.StepGraphs.capture(runner.forward, sizes))
-            self.graph_bytes += max(free_bytes - device_memory(self._device).free_bytes, 0)
-        return runner
+        return dataclasses.replace(runner, graphs=self._capture(runner.forward, self._graph_sizes()))
+
+    def _capture(
+        self, halves: graphs.Halves[graphs.Midway, graphs.Outcome], sizes: Sequence[StepSize]
+    ) -> graphs.StepGraphs[graphs.Midway, graphs.Outcome]:
+        if not sizes:
+            return graphs.StepGraphs()
+        free_bytes = device_memory(self._device).free_bytes
+        captured = graphs.StepGraphs.capture(halves, sizes)
+        self.graph_bytes += max(free_bytes - device_memory(self._device).free_bytes, 0)
+        return captured
 
     def _runner_with(self, num_pages: int, empty: Callable[..., torch.Tensor] = torch.empty) -> ModelRunner:
         limits = self._limits
         num_sliding_pages = self._sizes.sliding_pages_for(num_pages)
-        pool = KvPool(self._model, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages, empty)
+        pool = KvPool(self._models, num_pages, limits.page_size, self._kv_dtype, self._device, num_sliding_pages, empty)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(pool.groups), limits.page_size, self._device)
         forward = Forward(
-            self._model, self._kernels, rows.columns, pool, grids=self._vision.grids if self._vision else None
+            self._model,
+            self._kernels,
+            rows.columns,
+            pool,
+            grids=self._vision.grids if self._vision else None,
+            follower=self._proposer,
+            detects_nan=self._options.enable_nan_detection,
         )
         capacity = dataclasses.replace(limits, groups=pool.groups)
         if self._pooling:
@@ -151,7 +178,8 @@ class RunnerBuilder:
 
     def _graph_sizes(self) -> list[StepSize]:
         options, limits = self._options, self._limits
-        can_replay = self._device.type == "cuda" and self._kernels.graphs_decode and self._model.replays_graphs
+        can_replay = self._device.type == "cuda" and self._kernels.graphs_decode
+        can_replay = can_replay and all(model.replays_graphs for model in self._models)
         if options.disable_cuda_graph or not can_replay:
             return []
         largest = min(limits.num_rows, limits.max_step_tokens, options.cuda_graph_max_bs or limits.num_rows)

@@ -57,8 +57,12 @@ def select_device(options: RunnerOptions) -> torch.device:
     return device
 
 
-def select_kernels(options: RunnerOptions, device: torch.device, model: Decoder) -> Kernels:
+def select_kernels(
+    options: RunnerOptions, device: torch.device, model: Decoder, draft: Decoder | None = None
+) -> Kernels:
     dtype, head_dim, is_plain = model.embed_tokens.weight.dtype, model.shape.head_dim, has_plain_attention(model)
+    if draft is not None:
+        is_plain = is_plain and has_plain_attention(draft) and draft.shape.head_dim in (head_dim, 64, 128)
     prefill: str | None = options.prefill_attention_backend or options.attention_backend
     decode: str | None = options.decode_attention_backend or options.attention_backend
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)

@@ -8,6 +8,7 @@ import numpy as np
 from splitserve.protocol.messages import Shaping
 from splitserve.runner.guided import GuidedAnswer
 from splitserve.runner.layout import StepLayout
+from splitserve.runner.staging import PendingTokens
 from splitserve.scheduler.step import RowExtras, RowSetup, StepPlan
 
 
@@ -23,6 +24,20 @@ class ExtraRow:
         self.biased_ids = np.array(list(self.shaping.logit_bias), np.int64)
         self.biases = np.array(list(self.shaping.logit_bias.values()), np.float32)
         self.guided = GuidedAnswer(extras.guide, setup.token_ids[extras.num_prompt_tokens :]) if extras.guide else None
+        self.is_shaped = bool(extras.shaping or extras.guide)
+        self._num_computed_tokens = setup.num_computed_tokens
+        self._last_round: tuple[PendingTokens, int] | None = None
+
+    def advance(self, num_tokens: int) -> tuple[int, int]:
+        """The positions that its next step begins and ends at. After a round, this waits to learn them."""
+        if self._last_round is not None:
+            (answers, entry), self._last_round = self._last_round, None
+            self._num_computed_tokens += int(answers.by_entry()[entry, 0]) - 1
+        self._num_computed_tokens += num_tokens
+        return self._num_computed_tokens - num_tokens, self._num_computed_tokens
+
+    def expect_round(self, answers: PendingTokens, entry: int) -> None:
+        self._last_round = answers, entry
 
 
 class ExtraEntry(NamedTuple):
@@ -58,9 +73,9 @@ class ExtraRows:
             return []
         rows = dict(self._rows.items())
         indices, token_ends = layout.entry_of_item.tolist(), layout.token_ends.tolist()
-        items = zip(plan.rows, plan.num_new_tokens, plan.max_lengths, indices, strict=True)
+        items = zip(plan.rows, plan.num_new_tokens, indices, strict=True)
         return [
-            ExtraEntry(rows[row], item, index, token_ends[index] - num_tokens, end - num_tokens, end)
-            for item, (row, num_tokens, end, index) in enumerate(items)
+            ExtraEntry(rows[row], item, index, token_ends[index] - num_tokens, *rows[row].advance(num_tokens))
+            for item, (row, num_tokens, index) in enumerate(items)
             if row in rows
         ]

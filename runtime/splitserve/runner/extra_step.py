@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from splitserve.runner.extra_rows import ExtraEntry
-from splitserve.runner.forward import Embeds, Forward
+from splitserve.runner.forward import Computed, Embeds, Forward
 from splitserve.runner.graphs import StepGraph
 from splitserve.runner.inspection import DrawRecords, PendingPromptRecords, inspected_positions
 from splitserve.runner.layout import StepLayout
@@ -35,7 +35,7 @@ class PendingExtraStep:
 @torch.inference_mode()
 def run_extra_step(
     forward: Forward,
-    graph: StepGraph | None,
+    graph: StepGraph[Computed, torch.Tensor] | None,
     layout: StepLayout,
     entries: Sequence[ExtraEntry],
     pictures: Sequence[Embeds],
@@ -54,7 +54,7 @@ def run_extra_step(
     records = DrawRecords(drawing, computed, forward.model)
     logits = computed.logits.float()  # 16 bits would round a small penalty away
     failures = shape_logits(logits, drawing, forward.rows, forward.kernels)
-    sampled = forward.draw(computed.context.batch, logits)
+    sampled = forward.finish(computed._replace(logits=logits))
     records.download(sampled)
     tokens = PendingTokens.download(sampled, layout.entry_of_item, used_graph=graph is not None)
     for entry in drawing:

@@ -16,6 +16,7 @@ class GuidedAnswer:
         self._output_ids = list(output_ids)
         self._matcher: Matcher | None = None
         self._num_matched_tokens = 0
+        self._failure: str | None = None
         self._last_draw: tuple[PendingTokens, int] | None = None
 
     def expect(self, tokens: PendingTokens, entry: int) -> None:
@@ -23,6 +24,10 @@ class GuidedAnswer:
 
     def steer(self, logits: torch.Tensor, mask: npt.NDArray[np.int32]) -> str | None:
         """Waits for the last draw, then changes `logits` and fills `mask`. Returns the cause if that fails."""
+        self._failure = self._failure or self._try_to_steer(logits, mask)
+        return self._failure
+
+    def _try_to_steer(self, logits: torch.Tensor, mask: npt.NDArray[np.int32]) -> str | None:
         if self._last_draw is not None:
             tokens, entry = self._last_draw
             self._output_ids.append(int(tokens.by_entry()[entry]))

@@ -41,7 +41,7 @@ class Table:
         top = logprobs.topk(max(inspection.num_top for inspection in inspections))
         wants_hidden = any(inspection.hidden_states for inspection in inspections)
         fields = (
-            logprobs.gather(1, token_ids.long()[:, None]),
+            logprobs.gather(1, token_ids.long().clamp(min=0)[:, None]),
             top.indices.int(),
             top.values,
             logprobs.gather(1, upload(chosen_ids, logprobs.device).expand(len(logprobs), -1)),
@@ -72,7 +72,7 @@ class DrawRecords:
         if self._inspections:
             indices = np.array([entry.place for entry in entries if entry.row.inspection])
             picked = upload(indices, computed.logits.device)
-            self._inputs = picked, _logprobs(computed.logits[picked]), computed.last_hidden[picked]
+            self._inputs = picked, logprobs_of(computed.logits[picked]), computed.last_hidden[picked]
 
     def download(self, sampled: torch.Tensor) -> None:
         if self._inputs is not None:
@@ -103,7 +103,7 @@ class PendingPromptRecords:
             # A copy, since a kernel compiles anew for a pointer of another alignment.
             hidden = computed.hidden[first_token : first_token + end - start].clone()
             token_ids = upload(np.array(entry.row.first_token_ids[start:end], np.int64), hidden.device)
-            logprobs = _logprobs(model.logits(hidden, computed.context))
+            logprobs = logprobs_of(model.logits(hidden, computed.context))
             self._tables.append(Table.of([self._inspection], logprobs, hidden, token_ids, model))
 
     def result(self) -> PromptRecords:
@@ -118,5 +118,5 @@ def inspected_positions(entry: ExtraEntry) -> range:
     return range(max(first, entry.start + 1), min(entry.end + 1, entry.row.num_prompt_tokens)) if first else range(0)
 
 
-def _logprobs(logits: torch.Tensor) -> torch.Tensor:
+def logprobs_of(logits: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(1, dtype=torch.float32)

@@ -1,18 +1,21 @@
 """The `Runner` that runs a model on a torch device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import torch
 
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.extra_step import run_extra_step
-from splitserve.runner.forward import Forward
+from splitserve.runner.forward import Computed, Forward
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.prompt_encoding import encode_prompts
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.staging import PendingTokens
 from splitserve.runner.vision import Vision
-from splitserve.scheduler.step import Capacity, PendingStep, StepPlan
+from splitserve.scheduler.step import Capacity, PageGrant, PendingStep, StepPlan
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,12 @@ class ModelRunner:
     rows: DeviceRows
     extra_rows: ExtraRows
     forward: Forward
-    graphs: StepGraphs
+    graphs: StepGraphs[Computed, torch.Tensor]
     vision: Vision | None = None
+
+    def grant(self, grants: Sequence[PageGrant]) -> None:
+        """To rows that have had a step, for a step that another runner makes."""
+        self.rows.update((), grants)
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
@@ -37,5 +44,5 @@ class ModelRunner:
             sampled = self.forward(layout.upload(self.forward.pool.device), pictures)
         else:
             graph.compute(layout)
-            sampled = graph.draw()
+            sampled = graph.finish()
         return PendingTokens.download(sampled, layout.entry_of_item, used_graph=graph is not None)

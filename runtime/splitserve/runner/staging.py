@@ -50,4 +50,5 @@ class PendingTokens:
         return self.token_ids.numpy()
 
     def result(self) -> StepResult:
-        return StepResult(self.by_entry()[self.entry_of_item, None].tolist(), self.used_graph)
+        by_item = self.by_entry()[self.entry_of_item]
+        return StepResult(by_item[:, None].tolist(), self.used_graph, nan_entries=np.flatnonzero(by_item < 0).tolist())

@@ -13,6 +13,7 @@ from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.options.adapters import AdapterOptions
+from splitserve.options.speculation import SpeculationOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
 from splitserve.runner.adapters import AdapterReader
@@ -25,6 +26,7 @@ from splitserve.runner.memory_saver import MemorySaver
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.residence import Residence
 from splitserve.runner.sparsity import Sparsity
+from splitserve.runner.speculation.setup import SpeculationPlan
 from splitserve.runner.summary import memory_summary
 from splitserve.scheduler.step import Runner
 from splitserve.transfer.memory import PageMemory
@@ -46,28 +48,34 @@ class StartedRunner:
 
 
 def start_runner(
-    model: ModelOptions, options: RunnerOptions, limits: SchedulerOptions, adapters: AdapterOptions | None = None
+    model: ModelOptions,
+    options: RunnerOptions,
+    limits: SchedulerOptions,
+    adapters: AdapterOptions | None = None,
+    drafts: SpeculationOptions | None = None,
 ) -> StartedRunner:
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
     device = select_device(options)
     checkpoint = Checkpoint.fetch(model)
     config = checkpoint.config
     sparsity = Sparsity.of(options, config)
+    planned = SpeculationPlan.of(drafts, model, checkpoint) if drafts and drafts.is_enabled else None
     memory_before = device_memory(device)
     residence = Residence(options, device)
     residence.check_room(checkpoint.weight_bytes())
     try:
         decoder, model_fingerprint = residence.load(checkpoint)
-        kernels = select_kernels(options, device, decoder)
+        speculation = planned.load(decoder, residence, limits.max_running_requests) if planned else None
+        kernels = select_kernels(options, device, decoder, speculation.proposer.model if speculation else None)
         if sparsity:
             sparsity.add_to(decoder)
         reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
         slots = None if reader is None else reader.allocate_slots()
         builder = RunnerBuilder(
-            decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence
+            decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence, speculation
         )
         runner = builder.build()
-        whole = builder.add_adapters(runner)
+        whole = builder.complete(runner)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
@@ -80,6 +88,7 @@ def start_runner(
         layout.append("sliding")
     if sparsity:
         layout.append(sparsity.kv_layout)
+    layout += speculation.kv_layout if speculation else ()
     info = ModelInfo(
         model_path=model.model_path,
         model_type=config.transformers.model_type,

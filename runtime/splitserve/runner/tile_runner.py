@@ -43,6 +43,9 @@ class TileRunner(ModelRunner):
     _beginnings: dict[int, Beginning] = field(default_factory=dict)
     _text_extras: WeakKeyDictionary[RowExtras, RowExtras] = field(default_factory=WeakKeyDictionary)
 
+    def grant(self, grants: Sequence[PageGrant]) -> None:
+        super().grant(list(map(self._text_grant, grants)))
+
     def submit(self, plan: StepPlan) -> PendingStep:
         for setup in plan.setups:
             self._text_starts[setup.row] = text_start(setup.pictures)
@@ -130,6 +133,7 @@ class PendingText:
                 for item, records in self._by_item(result.prompt_records).items()
             },
             failures=self._by_item(result.failures),
+            nan_entries=[self.items[item] for item in result.nan_entries],
         )
 
     def _by_item(self, values: Mapping[int, Item]) -> dict[int, Item]:

@@ -1,5 +1,6 @@
 """Made-up steps, which meet every kernel and the peak of memory before a request does."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from splitserve.protocol.messages import Inspection, Sampling, Shaping
 from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.scheduler.guides import Guide
-from splitserve.scheduler.step import Capacity, PageGrant, RowExtras, RowSetup, StepPlan
+from splitserve.scheduler.step import Capacity, PageGrant, RowExtras, RowSetup, Runner, StepPlan
 
 SHAPING = Shaping(repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0})
 
@@ -26,6 +27,25 @@ def run_every_kernel(runner: ModelRunner, sizes: Sequence[int]) -> None:
             runner.submit(_plan(runner.capacity, num_tokens, num_decodes)).result()
         if size <= SLICE_TOKENS:
             runner.submit(_plan(runner.capacity, size, 0, with_extras=True)).result()
+
+
+def run_every_round(runner: Runner, sizes: Sequence[int]) -> None:
+    """`sizes` are as for plain steps. Each row's draft slots are in page 0 too."""
+    capacity = runner.capacity
+    for shape, costs in tracked("Warming up speculation", capacity.rounds if sizes else ()):
+        widths = (1, shape.num_branches, shape.num_nodes)
+        counts = {
+            min(max(size // width + more, 1), len(costs)) for size in sizes for width in widths for more in (0, 1)
+        }
+        for count in sorted(counts - {0}) if shape.num_slots + 3 <= capacity.context_length else ():
+            first = _plan(capacity, count, count, with_extras=count == 1)
+            pages = [0] * math.ceil((1 + shape.num_slots) / capacity.page_size)
+            runner.submit(first)
+            grants = [grant._replace(page_ids=pages) for grant in first.grants]
+            plan = dataclasses.replace(
+                first, setups=(), grants=grants, max_lengths=[2 + shape.depth] * count, draft=shape
+            )
+            runner.submit(plan).result()
 
 
 def _plan(capacity: Capacity, num_tokens: int, num_decodes: int, *, with_extras: bool = False) -> StepPlan:

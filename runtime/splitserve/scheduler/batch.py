@@ -1,11 +1,11 @@
 """One step, while it is being filled and until its result is in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from splitserve.scheduler.pictures import Placement
 from splitserve.scheduler.request import Request
-from splitserve.scheduler.step import Capacity, PageGrant, RowSetup, StepPlan
+from splitserve.scheduler.step import Capacity, DraftShape, PageGrant, RowSetup, StepPlan
 
 
 class Batch:
@@ -13,10 +13,11 @@ class Batch:
         self.number = number
         self.num_free_tokens = capacity.max_step_tokens
         self.requests: list[Request] = []
-        self.lengths: list[int] = []  # each request's computed tokens after this step
+        self.lengths: list[int] = []  # each request's computed tokens after this step, or more until rounds are settled
         self.prefilling: list[Request] = []  # those that begin, or compute more than one token
         self.num_prefill_tokens = 0
         self.placements: list[Placement] = []
+        self.draft: DraftShape | None = None
         self._num_steady = 0
         self._page_size = capacity.page_size
         self._rows: list[int] = []
@@ -51,7 +52,7 @@ class Batch:
         """Its allocation has the pages for them."""
         assert request.seat is not None
         seat = request.seat
-        row, page_tables = seat.row, seat.allocation.page_tables
+        row = seat.row
         if is_first := not request.num_granted_pages:
             token_ids, num_computed_tokens = request.token_ids[:], request.num_scheduled_tokens
             self._setups.append(
@@ -66,10 +67,7 @@ class Batch:
                     request.pictures,
                 )
             )
-        for group, first_index in enumerate(request.num_granted_pages or [0] * len(page_tables)):
-            if first_index < len(page_tables[group]):
-                self._grants.append(PageGrant(group, row, first_index, page_tables[group][first_index:]))
-        request.num_granted_pages = list(map(len, page_tables))
+        self._grant_pages(request)
         if num_tokens > 1 or is_first:
             self.prefilling.append(request)
             self.num_prefill_tokens += num_tokens
@@ -84,5 +82,26 @@ class Batch:
         self._num_new_tokens.append(num_tokens)
         self.num_free_tokens -= num_tokens
 
+    def add_drafts(self, shape: DraftShape) -> None:
+        """Each allocation has the pages for them."""
+        self.draft = shape
+        self.num_free_tokens -= len(self.requests) * (shape.num_nodes - 1)
+        self.lengths = [length + shape.depth for length in self.lengths]
+        for request in self.requests:
+            request.num_scheduled_tokens += shape.depth
+            self._grant_pages(request)
+
+    def shorten(self, num_tokens: Mapping[Request, int]) -> None:
+        self.lengths = [each - num_tokens.get(key, 0) for key, each in zip(self.requests, self.lengths, strict=True)]
+
     def to_plan(self) -> StepPlan:
-        return StepPlan(self._setups, self._grants, self._rows, self._num_new_tokens, self.lengths, self.placements)
+        entries = self._rows, self._num_new_tokens, self.lengths
+        return StepPlan(self._setups, self._grants, *entries, self.placements, self.draft)
+
+    def _grant_pages(self, request: Request) -> None:
+        assert request.seat is not None
+        row, page_tables = request.seat.row, request.seat.allocation.page_tables
+        for group, first_index in enumerate(request.num_granted_pages or [0] * len(page_tables)):
+            if first_index < len(page_tables[group]):
+                self._grants.append(PageGrant(group, row, first_index, page_tables[group][first_index:]))
+        request.num_granted_pages = list(map(len, page_tables))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from splitserve.protocol.messages import DraftCounts
 from splitserve.protocol.tally import Tally
 
 QUEUE_TIME_BOUNDS_S = (
@@ -21,4 +22,5 @@ class Counters:
     num_preemptions: int = 0
     num_failed_loads: int = 0
     num_failed_stores: int = 0
+    drafts: DraftCounts | None = None
     queue_time_s: Tally = field(default_factory=lambda: Tally(QUEUE_TIME_BOUNDS_S))

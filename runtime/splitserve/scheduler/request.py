@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from splitserve.cache.kv import Allocation, CacheKey
-from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords, Submit
+from splitserve.protocol.messages import CachedTokens, DraftCounts, Finish, Output, PromptRecords, Submit
 from splitserve.protocol.prefixes import key_ids_of, namespace_of
 from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
@@ -79,6 +79,7 @@ class Request:
         self.is_restoring = False  # a tier is filling its pages
         self.cached_tokens: CachedTokens | None = None  # as of its first admission
         self.num_preemptions = 0
+        self.unreported_drafts: DraftCounts | None = None
         self.is_resumed = bool(inputs.output_ids)  # a client is in the middle of its answer
         self.is_held = bool(submit.handoff and submit.handoff.is_move)  # it gets no step until it is taken over
         self.next_offer: tuple[int, int] | None = None  # a room and its tokens, while the last offer is ending

@@ -19,6 +19,7 @@ from splitserve.scheduler.planner import Planner
 from splitserve.scheduler.policies import policy_named
 from splitserve.scheduler.request import Direction, Request, RequestKey
 from splitserve.scheduler.seats import Seats
+from splitserve.scheduler.speculation import Drafting, Speculation
 from splitserve.scheduler.step import Capacity, StepPlan, StepResult
 from splitserve.scheduler.tiers import Restored, TierEvent, Tiers
 from splitserve.scheduler.transfers import Ended, Lease, TransferEvent, Transfers
@@ -26,6 +27,8 @@ from splitserve.scheduler.validation import InvalidRequestError, RequestLimits, 
 from splitserve.scheduler.waiting import WaitingQueue
 
 logger = logging.getLogger(__name__)
+
+NAN_MESSAGE = "the model's logits for this request hold NaN; if it runs in float16, try another --dtype"
 
 
 def _log(level: int, request: Request, news: str, *values: object) -> None:
@@ -61,6 +64,7 @@ class Scheduler:
         self._planner = Planner(
             self.cache, self._seats, self.waiting, transfers, self.tiers, self.counters, self._pictures
         )
+        self._speculation = Drafting(capacity, self._seats, self.counters) if capacity.rounds else Speculation()
         self._requests: dict[RequestKey, Request] = {}
         self._in_flight: deque[Batch] = deque()
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
@@ -194,6 +198,7 @@ class Scheduler:
         batch = Batch(num_retired + len(self._in_flight) + 1, self._capacity)
         if not self.pauses:
             self._planner.fill(batch)
+            self._speculation.deepen(batch)
         if batch.requests:
             self._in_flight.append(batch)
         self.tiers.on_steps(num_retired + len(self._in_flight), num_retired)
@@ -201,6 +206,7 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
+        self._speculation.settle(batch, result.token_ids, self._in_flight)
         self._seats.retire_step(batch.unsteady)
         records = self._commit_extras(batch, result)
         num_generated_tokens = 0
@@ -211,7 +217,7 @@ class Scheduler:
                 self._store(request, length, token_ids, records.get(request, b""))
                 if request.transfer is Direction.STORE:
                     continue
-            if length == len(request.token_ids):
+            if length >= len(request.token_ids):
                 num_generated_tokens += len(token_ids)
                 if (output := request.append(token_ids)) is not None:
                     self._emit(request, output)
@@ -267,6 +273,10 @@ class Scheduler:
         for entry, message in result.failures.items():
             if not (request := batch.requests[entry]).is_finished:
                 self._end(request, Finish(reason="error", status_code=400, message=message))
+        for entry in result.nan_entries:
+            if not (request := batch.requests[entry]).is_finished:
+                _log(logging.WARNING, request, "has NaN in its logits")
+                self._end(request, Finish(reason="error", status_code=500, message=NAN_MESSAGE, is_final=True))
         for entry, prompt_records in result.prompt_records.items():
             if not (request := batch.requests[entry]).is_finished:
                 self._emit(request, request.report_prompt(prompt_records))
@@ -281,6 +291,7 @@ class Scheduler:
         self._emit(request, request.report(replace(finish, num_preemptions=request.num_preemptions)))
 
     def _emit(self, request: Request, output: Output) -> None:
+        output.drafts, request.unreported_drafts = request.unreported_drafts, None
         self._outputs[request.frontend].append(output)
         if output.finish is not None:
             _log(logging.DEBUG, request, "has ended: %s", output.finish.reason)

@@ -73,6 +73,15 @@ class Seats:
             self._slide(request, start)
         return self._cache.reach(request.seat.allocation, start + num_tokens) - start
 
+    def reserve(self, request: Request, num_tokens: int) -> bool:
+        """Find room for that many tokens past its scheduled ones, if there is any."""
+        assert request.seat is not None
+        cache, allocation, end = self._cache, request.seat.allocation, request.num_scheduled_tokens + num_tokens
+        num_missing_pages = cache.pages_for(end) - allocation.num_pages
+        return (num_missing_pages <= 0 or cache.grow(allocation, num_missing_pages)) and cache.reach(
+            allocation, end
+        ) == end
+
     def can_compute(self, request: Request, position: int) -> bool:
         assert request.seat is not None
         return self._cache.can_compute(request.seat.allocation, position)

@@ -19,6 +19,24 @@ from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.pictures import Placement
 
 
+class DraftShape(NamedTuple):
+    """The tree of drafts that each entry of a round has. With one branch it is a chain."""
+
+    depth: int
+    num_branches: int  # that are followed at each level
+    num_nodes: int  # that are verified, the row's last known token included
+
+    @property
+    def num_slots(self) -> int:
+        """From that token on, the positions whose KV a round may write."""
+        return max(self.num_nodes, 1 + self.num_branches * (self.depth - 1))
+
+
+class RoundOffer(NamedTuple):
+    shape: DraftShape
+    costs: Sequence[float]  # in plain steps, for one entry, for two, and so on up to the most that it can have
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The limits that a runner was sized for. No plan may exceed them."""
@@ -32,6 +50,7 @@ class Capacity:
     pools: bool = False  # it gives vectors, and its tokens mean nothing
     skips_prefixes: bool = True  # a prompt's first tokens need no step if their KV is cached
     vision: VisionInfo | None = None
+    rounds: tuple[RoundOffer, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +99,9 @@ class StepPlan:
     grants: Sequence[PageGrant]
     rows: Sequence[int]  # not empty, in any order
     num_new_tokens: Sequence[int]
-    max_lengths: Sequence[int]  # at least the row's computed tokens after this step; exactly, if it has extras
+    max_lengths: Sequence[int]  # at least the row's computed tokens after this step
     placements: Sequence[Placement] = ()
+    draft: DraftShape | None = None  # makes it a round, whose entries each have one new token besides their drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +114,7 @@ class StepResult:
     prompt_records: Mapping[int, PromptRecords] = field(default_factory=dict)
     failures: Mapping[int, str] = field(default_factory=dict)  # of a guide; the entry's tokens mean nothing
     vectors: Mapping[int, bytes] = field(default_factory=dict)  # of the row's tokens so far
+    nan_entries: Sequence[int] = ()  # whose logits held NaN, if the runner looks for that
 
 
 class PendingStep(Protocol):

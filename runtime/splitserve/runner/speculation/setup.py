@@ -1,0 +1,106 @@
+"""Brings up speculation: loads the draft, refuses what does not fit, and warms up every shape of round."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from splitserve.errors import StartupError
+from splitserve.layers.attention import CachingLayer
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.loading.drafts import Draft
+from splitserve.models.decoder import Decoder
+from splitserve.models.draft_heads import DraftHead
+from splitserve.models.encoder_decoder import EncoderDecoder
+from splitserve.models.vision import VisionDecoder
+from splitserve.options import ModelOptions
+from splitserve.options.speculation import SpeculationOptions
+from splitserve.runner import warm_up
+from splitserve.runner.graphs import StepGraphs
+from splitserve.runner.inspection import SLICE_TOKENS
+from splitserve.runner.layout import StepSize
+from splitserve.runner.model_runner import ModelRunner
+from splitserve.runner.residence import Residence
+from splitserve.runner.speculation.offers import asked_shape, offers_for
+from splitserve.runner.speculation.proposers import HeadProposer, NgramProposer, Proposer, StandaloneProposer
+from splitserve.runner.speculation.rounds import Round, Verified
+from splitserve.runner.speculation.runner import SpeculativeRunner
+from splitserve.scheduler.step import DraftShape
+from splitserve_kernels.operands import Verdict
+
+MAX_ROUND_TOKENS = SLICE_TOKENS  # the memory of a step allows for that many tokens' logits
+
+Capture = Callable[[Round, Sequence[StepSize]], StepGraphs[Verified, Verdict]]
+
+
+@dataclass(frozen=True)
+class SpeculationPlan:
+    """What is known before any weights are loaded."""
+
+    options: SpeculationOptions
+    draft: Draft | None
+    shape: DraftShape
+
+    @classmethod
+    def of(cls, options: SpeculationOptions, model: ModelOptions, checkpoint: Checkpoint) -> "SpeculationPlan":
+        if checkpoint.config.pooling:
+            raise StartupError("this model generates no text, so it has nothing to speculate on")
+        draft = None if options.speculative_algorithm == "NGRAM" else Draft.fetch(options, model, checkpoint)
+        models = [
+            each.outline(checkpoint.config.context_length)
+            for each in (checkpoint, *([draft.checkpoint] if draft else []))
+        ]
+        if draft:
+            _check_pair(models[0], models[1], draft)
+        layers = [layer for each in models for layer in each.modules() if isinstance(layer, CachingLayer)]
+        takes_trees = all(layer.attends_to_trees for layer in layers)
+        shape = asked_shape(options, prefers_trees=takes_trees and draft is not None and "EAGLE" in draft.algorithm)
+        if shape.num_branches > 1 and not takes_trees:
+            raise StartupError("this model's attention can verify only chains; pass --speculative-eagle-topk 1")
+        if windows := [layer.cache_kind.window for layer in layers if 0 < layer.cache_kind.window <= shape.depth]:
+            raise StartupError(f"--speculative-num-steps must be below the model's sliding window of {windows[0]}")
+        return cls(options, draft, shape)
+
+    def load(self, target: Decoder, residence: Residence, num_rows: int) -> "Speculation":
+        adapts = not self.options.disable_adaptive_speculation
+        if self.draft is None:
+            return Speculation(NgramProposer(), self.shape, adapts)
+        model, fingerprint = self.draft.load(target.embed_tokens.weight.device)
+        residence.adopt(model)
+        self.draft.attach(model, target)
+        proposer = HeadProposer(model, num_rows) if isinstance(model, DraftHead) else StandaloneProposer(model)
+        return Speculation(proposer, self.shape, adapts, (self.draft.algorithm, fingerprint))
+
+
+@dataclass(frozen=True)
+class Speculation:
+    proposer: Proposer
+    shape: DraftShape
+    adapts: bool
+    kv_layout: tuple[str, ...] = ()  # pages hold the draft's KV too
+
+    def around(self, plain: ModelRunner, batch_sizes: Sequence[int], capture: Capture) -> SpeculativeRunner:
+        """`batch_sizes` are those for which there are graphs."""
+        limits, forward = plain.capacity, plain.forward
+        max_tokens = min(limits.max_step_tokens, MAX_ROUND_TOKENS)
+        offers = offers_for(self.shape, forward.model, self.proposer, limits.num_rows, max_tokens, adapts=self.adapts)
+        rounds = {offer.shape: Round(forward, self.proposer, offer.shape) for offer in offers}
+        no_graphs: StepGraphs[Verified, Verdict] = StepGraphs()
+        capacity = dataclasses.replace(limits, rounds=offers)
+        runner = SpeculativeRunner(capacity, plain, rounds, dict.fromkeys(rounds, no_graphs))
+        warm_up.run_every_round(runner, forward.kernels.warm_up_sizes)
+        graphs = {}
+        for shape, costs in offers:
+            sizes = sorted({min(size, len(costs)) for size in batch_sizes} - {0})
+            graphs[shape] = capture(rounds[shape], [StepSize(size, size, size, 0) for size in sizes])
+        return dataclasses.replace(runner, graphs=graphs)
+
+
+def _check_pair(target: Decoder, model: nn.Module, draft: Draft) -> None:
+    if isinstance(target, EncoderDecoder):
+        raise StartupError("an encoder-decoder model takes no draft model; use --speculative-algorithm NGRAM")
+    if isinstance(model, EncoderDecoder | VisionDecoder) or draft.checkpoint.config.pooling:
+        raise StartupError(f"{draft.name} cannot be the draft model: that must be a decoder of text alone")
+    if isinstance(model, DraftHead) and not target.has_taps:
+        raise StartupError(f"{draft.algorithm} needs the hidden states of one of our own families; use STANDALONE")
