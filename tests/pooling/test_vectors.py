@@ -109,7 +109,7 @@ def test_a_decoder_embeds_its_last_token_and_reuses_prefixes(tmp_path, architect
     assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 32 + 80 + 32 + 32)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "mllama"])
 def test_a_model_for_images_embeds_text_alone(tmp_path, family):
     model = transformers.AutoModelForImageTextToText.from_pretrained(write_vision_model(tmp_path, family))
     rig = Rig(tmp_path, is_embedding=True)

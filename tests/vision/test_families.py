@@ -10,6 +10,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 import splitserve
+from in_process_handoff import hand_off
 from logit_rig import worst_error
 from sleeping import shapes_left_behind, update_while_released
 from splitserve.errors import StartupError
@@ -72,6 +73,15 @@ def test_an_image_is_encoded_anew_by_weights_that_came_during_a_release(vision_m
     update_while_released(saver, weights, trained, tmp_path)
     rig.scheduler.flush()
     rig.check(case)
+
+
+@pytest.mark.parametrize("family", IMAGE_TEXT)
+def test_an_answer_goes_on_from_a_peers_kv_of_its_images(vision_model, family):
+    rig = VisionRig(vision_model(family), family)
+    (prompt, pictures), (answer,) = rig.prompt(*MIXED[0]), rig.check(MIXED[0])
+    settings = {"device": "cpu", "max_total_tokens": 512, "chunked_prefill_size": 48}
+    token_ids, cached_tokens = hand_off(rig.model_path, prompt, 8, {"pictures": pictures}, **settings)
+    assert (token_ids, cached_tokens.peer) == (answer.token_ids[:8], len(prompt))
 
 
 @pytest.fixture(autouse=True)

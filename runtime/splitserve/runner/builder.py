@@ -130,10 +130,11 @@ class RunnerBuilder:
             detects_nan=self._options.enable_nan_detection,
         )
         capacity = dataclasses.replace(limits, groups=pool.groups)
-        if self._pooling:
-            return PoolingRunner.of(capacity, rows, forward, self._pooling)
         if isinstance(self._model, TileDecoder):
             forward = dataclasses.replace(forward, tiles=RowTiles(self._model, pool, limits))
+        if self._pooling:
+            return PoolingRunner.of(capacity, rows, forward, self._pooling)
+        if forward.tiles:
             return TileRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
         return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
 
