@@ -185,7 +185,7 @@ def test_the_rankings_of_query_heads_that_share_keys_are_merged(tiny_model, spar
         (b"", "cannot read .* as JSON"),
         (b"[" * 100_000, "cannot read .* as JSON"),
         (b"[1]", "not a JSON object"),
-        (random_rankings() | {"version": 2}, "the version 2, and this release reads 1"),
+        (random_rankings() | {"version": 2}, "the version 2, and not the number 1"),
         ({"model_type": "llama"}, r"it has no model\.layers\.0\.self_attn\.qk_proj"),
         (random_rankings(num_layers=3), "it has 3 layers, and the model 2"),
         (random_rankings(num_heads=3), "has 3 heads, and the model 4 with 2 KV heads"),

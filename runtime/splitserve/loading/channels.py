@@ -47,7 +47,7 @@ class ChannelFile:
         if not isinstance(content, dict):
             raise StartupError(f"the channel file {path} is not a JSON object")
         if (version := content.get("version", VERSION)) != VERSION:
-            raise StartupError(f"the channel file {path} has the version {version!r}, and this release reads {VERSION}")
+            raise StartupError(f"the channel file {path} has the version {version!r}, and not the number {VERSION}")
         return cls(path, content)
 
     def rankings(self, shape: DecoderShape, channel_type: str) -> list[torch.Tensor]:
