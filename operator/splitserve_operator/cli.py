@@ -80,6 +80,14 @@ def calibrate(context: typer.Context) -> None:
     raise typer.Exit(main(context.args))
 
 
+@app.command(context_settings=_PASS_THROUGH)
+def train_draft(context: typer.Context) -> None:
+    """Train an EAGLE-3 draft head for a model."""
+    from splitserve.training.command import main
+
+    raise typer.Exit(main(context.args))
+
+
 @app.command()
 def up(
     file: File,

@@ -1,0 +1,1 @@
+"""`splitserve train-draft`: trains an EAGLE-3 head for a model."""
