@@ -1,10 +1,17 @@
 """Where the weights come from, and that all workers of a rollout get the same ones."""
 
 import pytest
+import yaml
 
 from service_resources import service_resource
 from simulated_cluster import SimulatedCluster, is_ready
+from splitserve_operator.inspection.preview import preview
+from splitserve_operator.local.render import render
+from splitserve_operator.manifests import dig
 from splitserve_operator.planning.actions import Create
+from splitserve_operator.resource.errors import InvalidResource
+from splitserve_operator.resource.validation import checked_spec
+from splitserve_operator.settings import Settings
 
 
 def commits(cluster):
@@ -66,3 +73,84 @@ def test_the_resolver_has_the_workers_secrets_and_cache_but_no_gpu_and_no_queue(
     assert {"name": "cache", "persistentVolumeClaim": {"claimName": "weights"}} in resolver["spec"]["volumes"]
     assert "nvidia.com/gpu" not in own["resources"]["limits"]
     assert [pod["metadata"]["labels"].get("kueue.x-k8s.io/queue-name") for pod in (resolver, worker)] == [None, "gpus"]
+
+
+def with_draft(draft, model="hf://a/b", **sections):
+    return service_resource(model={"uri": model, "draft": draft}, **sections)
+
+
+def flags_of(pod):
+    return dict(word.partition("=")[::2] for word in pod["spec"]["containers"][0]["args"])
+
+
+def test_a_drafts_branch_is_pinned_apart_from_the_models():
+    class TwoRepositories(SimulatedCluster):
+        draft_head = "d" * 40
+
+        def resolve(self, pod):
+            head = self.branch_head
+            if pod["spec"]["containers"][0]["args"][:2] == ["a/head", "stable"]:
+                self.branch_head = self.draft_head
+            super().resolve(pod)
+            self.branch_head = head
+
+    def pinned(cluster):
+        flags = map(flags_of, cluster.pods())
+        return [each["--revision"][0] + each["--speculative-draft-model-revision"][0] for each in flags]
+
+    draft = {"uri": "hf://a/head", "revision": "stable"}
+    cluster = TwoRepositories(with_draft(draft)).run_until_ready()
+    cluster.draft_head = "e" * 40
+    cluster.evict(cluster.pods()[0])
+    cluster.edit(with_draft(draft, prefill={"options": {"max-sessions": 1}}))
+    assert pinned(cluster.run(200)) == ["ad"] * 2
+    cluster.draft_head = None
+    cluster.edit(with_draft(draft, runtime={"image": "second"}))
+    assert cluster.run(100).condition("Stalled")["message"].endswith("no hub")
+    assert pinned(cluster) == ["ad"] * 2
+    cluster.draft_head = "e" * 40
+    assert pinned(cluster.run_until_ready()) == ["ae"] * 2
+    assert {each["draftCommit"] for each in cluster.run(30).resource["status"]["revisions"]} == {"e" * 40}
+    assert not cluster.pods("resolver")
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "path", "mounted"),
+    [
+        ("pvc://a/chat", "hf://a/head", "a/head", {"/model": "a"}),
+        ("s3://a/chat", "s3://a/head", "s3://a/head", {}),
+        ("pvc://a/chat", "pvc://a/head", "/model/head", {"/model": "a"}),
+        ("pvc://a/chat", "pvc://b/head", "/draft/head", {"/model": "a", "/draft": "b"}),
+        ("hf://a/b", "file:///data/head", "/draft", {"/draft": "/data/head"}),
+    ],
+)
+def test_workers_of_both_roles_find_the_draft(model, draft, path, mounted):
+    printed = render([with_draft({"uri": draft}, model)], Settings(allowed_host_paths=("/data",)))
+    prefill, decode = (each for each in yaml.safe_load_all(printed) if each["kind"] == "Pod")
+    for pod in (prefill, decode):
+        assert flags_of(pod)["--speculative-draft-model-path"] == path
+        sources = {
+            each["name"]: dig(each, "persistentVolumeClaim", "claimName") or dig(each, "hostPath", "path")
+            for each in pod["spec"]["volumes"]
+        }
+        mounts = [(each["mountPath"], sources[each["name"]]) for each in pod["spec"]["containers"][0]["volumeMounts"]]
+        assert [mount for mount in mounts if mount[1]] == list(mounted.items())
+
+
+@pytest.mark.parametrize(
+    ("uri", "options", "expected"),
+    [
+        ("file:///etc", {}, "spec.model.draft.uri: /etc is not under an allowed host path"),
+        ("hf://a/head", {"speculative-draft-model-path": "x"}, "use spec.model.draft.uri"),
+        ("hf://a/head", {"speculative-algorithm": "NGRAM"}, "NGRAM takes no draft model"),
+    ],
+)
+def test_a_draft_that_cannot_be_used_is_refused(uri, options, expected):
+    with pytest.raises(InvalidResource, match=expected):
+        checked_spec(with_draft({"uri": uri}, runtime={"options": options}), Settings())
+
+
+def test_plan_says_that_a_draft_restarts_both_roles():
+    tuned = with_draft({"uri": "hf://a/head"}, runtime={"options": {"speculative-num-steps": 2}})
+    printed = preview([service_resource(model={"uri": "hf://a/b"})], [tuned], Settings())
+    assert printed.count("restarts 1 pod, 1 at a time, for model.draft.uri, options.speculative_num_steps") == 2

@@ -96,15 +96,17 @@ def up(tmp_path, tiny_model):
         each.process.wait(timeout=60)
 
 
-def test_it_serves_the_resources_adapters(up, tiny_model, tmp_path):
+def test_it_serves_the_resources_adapters_and_draft(up, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     adapter, prompt_ids = write_adapter(tiny_model, model / "tone"), distinct_ids(80)
     adapters = [{"name": "tone", "uri": f"file://{adapter}"}]
-    running = up(model={"uri": f"file://{model}", "adapters": adapters}, prefill=None)
+    sources = {"uri": f"file://{model}", "adapters": adapters, "draft": {"uri": f"file://{tiny_model}"}}
+    running = up(model=sources, prefill=None)
     running.wait_until_serving()
     request = generate_body(prompt_ids, max_new_tokens=8) | {"lora_path": "tone"}
     answer = httpx.post(f"{running.url}/generate", json=request, timeout=240).raise_for_status().json()
     assert is_greedy_by_peft(tiny_model, adapter, prompt_ids, answer["output_ids"])
+    assert answer["meta_info"]["spec_verify_ct"] > 0
     assert running.check_answer(tiny_model) == 0
 
 

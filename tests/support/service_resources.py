@@ -27,6 +27,10 @@ AGAINST_THE_SCHEMA = {
     "relative file": (service_resource(model={"uri": "file://models/chat"}), "spec.model.uri"),
     "parent folder": (service_resource(model={"uri": "pvc://claim/a/.."}), "spec.model.uri"),
     "revision of a folder": (service_resource(model={"uri": "pvc://claim/a", "revision": "main"}), "spec.model"),
+    "draft with no scheme": (
+        service_resource(model={"uri": "hf://a/b", "draft": {"uri": "a/c"}}),
+        "spec.model.draft.uri",
+    ),
     "unquoted revision": (service_resource(model={"uri": "hf://a/b", "revision": 1234567}), "spec.model.revision"),
     "negative count": (service_resource(decode={"replicas": -1}), "spec.decode.replicas"),
     "quoted count": (service_resource(decode={"replicas": "2"}), "spec.decode.replicas"),

@@ -67,9 +67,8 @@ class MemoryCluster:
 
     def resolve(self, pod: Manifest) -> None:
         """With no hub to ask, a branch stands for itself."""
-        state = {
-            "terminated": {"exitCode": 0, "message": dig(self.resource, "spec", "model", "revision", default="main")}
-        }
+        *_, revision, _ = pod["spec"]["containers"][0]["args"]
+        state = {"terminated": {"exitCode": 0, "message": revision.replace("$$", "$")}}
         pod["status"] = {"phase": "Succeeded", "containerStatuses": [{"name": CONTAINER, "state": state}]}
 
     def _stored(self, manifest: Manifest, existing: Manifest | None, now: datetime) -> Manifest:

@@ -17,7 +17,7 @@ from splitserve_operator.objects.router import state_in
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
 from splitserve_operator.objects.workers import SLOT_LABEL, adapter_sources
-from splitserve_operator.resource.options import router_options
+from splitserve_operator.resource.options import PATH_OPTIONS, router_options
 from splitserve_operator.resource.spec import ServiceSpec
 
 
@@ -53,11 +53,12 @@ class Launcher:
             "disaggregation-bootstrap-port": 0,
             "cluster-secret-file": str(self._folder / CLUSTER_SECRET_KEY),
             "api-key-file": str(self._folder / WORKER_API_KEY),
-            "model-path": self._spec.model.uri if self._spec.model.scheme == "s3" else self._spec.model.location,
             "device": "auto" if on_gpu else "cpu",
             "base-gpu-id": share.gpu_id,
             "mem-fraction-static": share.memory_fraction,
         }
+        for part, weights in self._spec.model.parts.items():
+            flags[PATH_OPTIONS[part].replace("_", "-")] = weights.uri if weights.scheme == "s3" else weights.location
         role_spec = getattr(self._spec, label_of(pod, ROLE_LABEL))
         env = _environment(role_spec.pod.env, share.num_threads)
         return Process(_label(pod), ["serve", *to_argv(ServeOptions, flags)], env, port, self._folder)

@@ -36,10 +36,9 @@ _ANSWER_TIMEOUT_S = 300.0
 
 def up(file: str, *, name: str | None, port: int, question: str | None) -> None:
     service = _choose_service(file, name)
-    if service.spec.model.scheme == "pvc":
-        raise StartupError(
-            f"spec.model.uri: {service.spec.model.uri} exists only in a cluster; use hf://, s3:// or file://"
-        )
+    for part, weights in service.spec.model.parts.items():
+        if weights.scheme == "pvc":
+            raise StartupError(f"spec.{part}.uri: {weights.uri} exists only in a cluster; use hf://, s3:// or file://")
     # A worker here has no RDMA device to require.
     resource = service.resource | {"spec": service.resource["spec"] | {"network": {}}}
     cluster = MemoryCluster(resource, _SETTINGS, entropy=secrets.token_bytes(32))

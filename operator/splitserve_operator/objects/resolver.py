@@ -7,16 +7,17 @@ from splitserve_operator.manifests import KUEUE_GROUP, Manifest, digest
 from splitserve_operator.objects.service import Service, labels_for, part_name
 from splitserve_operator.objects.workers import revision_of, worker_template
 from splitserve_operator.resource.options import role_options
+from splitserve_operator.resource.spec import Located
 
 RESOLVER = "resolver"
 _RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 _WORKERS_OWN_FIELDS = ("ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle")
 
 
-def resolver_pod(service: Service) -> Manifest:
+def resolver_pod(service: Service, weights: Located) -> Manifest:
     """It has a decode worker's image, variables, volumes and nodes, so it sees the hub as that will."""
-    model, template = service.spec.model, worker_template(service, "decode")
-    words = [model.location, model.revision or "main", "/dev/termination-log"]
+    template = worker_template(service, "decode")
+    words = [weights.location, weights.revision or "main", "/dev/termination-log"]
     if folder := role_options(service.spec, "decode").get("download_dir"):
         words = [f"--download-dir={folder}", "--", *words]
     container = {

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from splitserve.options import ServeOptions, from_mapping, to_argv
@@ -11,8 +12,8 @@ from splitserve_operator.manifests import GROUP, KUEUE_GROUP, Manifest, dig, dig
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION, WORKER_API_KEY
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
-from splitserve_operator.resource.options import role_options
-from splitserve_operator.resource.spec import AdapterSpec, ModelSpec, PodSetSpec, RdmaSpec, WorkerRole
+from splitserve_operator.resource.options import PATH_OPTIONS, REVISION_OPTIONS, role_options
+from splitserve_operator.resource.spec import AdapterSpec, Located, ModelSpec, Part, PodSetSpec, RdmaSpec, WorkerRole
 
 ENGINE_PORT = 30001
 BOOTSTRAP_PORT = 8998
@@ -22,7 +23,9 @@ INCARNATION_LABEL = f"{GROUP}/incarnation"
 BOOTSTRAP_PORT_LABEL = f"{GROUP}/bootstrap-port"
 BOOTSTRAP_PORT_ANNOTATION = "sglang.ai/bootstrap-port"
 DECLARED_REPLICAS_ANNOTATION = f"{GROUP}/declared-replicas"
+COMMIT_KEYS: dict[Part, str] = {"model": "commit", "model.draft": "draftCommit"}  # in a ControllerRevision's data
 _MODEL_FOLDER = "/model"
+_DRAFT_FOLDER = "/draft"
 # On a node's own network: below the ports that Kubernetes and Linux hand out.
 _HOST_PORTS = range(20000, 29997, 3)
 _PORT_FLAGS = {
@@ -81,12 +84,17 @@ def declared_replicas(pod_set: Manifest | None) -> str:
 
 
 def controller_revision(
-    service: Service, role: WorkerRole, owner: Manifest, number: int, commit: str | None
+    service: Service, role: WorkerRole, owner: Manifest, number: int, commits: Mapping[Part, str]
 ) -> Manifest:
     revision = revision_of(service, role)
     labels = labels_for(service.name, role) | {REVISION_LABEL: revision}
-    data = {"version": 1, "template": worker_template(service, role, commit)} | ({"commit": commit} if commit else {})
+    data = {"version": 1, "template": worker_template(service, role, commits)}
+    data |= {COMMIT_KEYS[part]: commit for part, commit in commits.items()}
     return owned_object(owner, "ControllerRevision", f"{name_of(owner)}-{revision}", labels, revision=number, data=data)
+
+
+def commits_of(revision: Manifest | None) -> dict[Part, str]:
+    return {part: commit for part, key in COMMIT_KEYS.items() if (commit := dig(revision, "data", key))}
 
 
 def worker_pod(owner: Manifest, revision: Manifest, *, slot: int, incarnation: int, secret_uid: str) -> Manifest:
@@ -123,16 +131,21 @@ def _publish_bootstrap_port(template: Manifest, port: int) -> None:
     template["metadata"]["annotations"][BOOTSTRAP_PORT_ANNOTATION] = str(port)
 
 
-def worker_template(service: Service, role: WorkerRole, commit: str | None = None) -> Manifest:
-    """`commit` is what the model's branch or tag stood for when the rollout began."""
+def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, str] | None = None) -> Manifest:
+    """`commits` are what branches and tags stood for when the rollout began."""
     model, on_gpu, overrides = service.spec.model, service.accelerator == "gpu", service.spec.roles[role].pod
-    model_path, mounts = _model_source(model)
+    options: dict[str, Any] = {}
+    mounts: list[Mount] = []
+    for part, weights in model.parts.items():
+        # A pod that has one claim as two volumes never starts.
+        folder = _MODEL_FOLDER if weights.mounted_uri == model.mounted_uri else _DRAFT_FOLDER
+        options[PATH_OPTIONS[part]], needed = _source(weights, folder)
+        options[REVISION_OPTIONS[part]] = (commits or {}).get(part, weights.revision)
+        mounts += [mount for mount in needed if mount not in mounts]
     if model.cache:
         claim = {"persistentVolumeClaim": {"claimName": model.cache.claim_name}}
         mounts.append(Mount("cache", "/cache", claim, read_only=False))
-    options: dict[str, Any] = {
-        "model_path": model_path,
-        "revision": commit or model.revision,
+    options |= {
         "served_model_name": service.served_model_name,
         "device": "cuda" if on_gpu else "cpu",
         "disaggregation_mode": role,
@@ -198,14 +211,14 @@ def adapter_sources(model: ModelSpec, mount_path: str = _MODEL_FOLDER) -> tuple[
     return tuple(AdapterSource(each.name, path_of(each), each.pinned, each.revision) for each in model.adapters or ())
 
 
-def _model_source(model: ModelSpec) -> tuple[str, list[Mount]]:
-    """The worker's --model-path, and what to mount for it."""
-    if model.scheme in ("hf", "s3"):
-        return model.uri.removeprefix("hf://"), []
-    if model.scheme == "file":
-        host_path = {"hostPath": {"path": model.location, "type": "Directory"}}
-        return _MODEL_FOLDER, [Mount("model", _MODEL_FOLDER, host_path)]
+def _source(weights: Located, mount_path: str) -> tuple[str, list[Mount]]:
+    """The path by which a worker finds them, and what to mount for it."""
+    if weights.scheme in ("hf", "s3"):
+        return weights.uri.removeprefix("hf://"), []
+    name = mount_path.lstrip("/")
+    if weights.scheme == "file":
+        return mount_path, [Mount(name, mount_path, {"hostPath": {"path": weights.location, "type": "Directory"}})]
     # All of the claim is mounted, since a folder in a Hugging Face cache links to files outside itself.
-    claim, _, folder = model.location.partition("/")
+    claim, _, folder = weights.location.partition("/")
     source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-    return f"{_MODEL_FOLDER}/{folder}".rstrip("/"), [Mount("model", _MODEL_FOLDER, source)]
+    return f"{mount_path}/{folder}".rstrip("/"), [Mount(name, mount_path, source)]

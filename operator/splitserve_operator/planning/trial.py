@@ -77,6 +77,7 @@ class Trial:
                     ready_replicas=rollout.num_ready(revision),
                     traffic_percent=round(shares.get(revision, 0)),
                     commit=dig(rollout.revisions.get(revision), "data", "commit"),
+                    draft_commit=dig(rollout.revisions.get(revision), "data", "draftCommit"),
                 )
 
     def _advance(self) -> tuple[dict[str, Phase], CanaryStatus | None]:

@@ -9,17 +9,21 @@ from splitserve.options.adapters import AdapterOptions
 from splitserve.options.parsing import canonical_name, checked_value
 from splitserve_operator.resource.errors import InvalidResource
 from splitserve_operator.resource.schema import seconds_of
-from splitserve_operator.resource.spec import AdapterSpec, ServiceSpec, WorkerRole
+from splitserve_operator.resource.spec import AdapterSpec, Part, ServiceSpec, WorkerRole
 
 _ABOUT_CLIENTS = {field.name for group in (RequestLogOptions, MetricsOptions, TraceOptions) for field in fields(group)}
 _ABOUT_CLIENTS.add("sse_keep_alive_interval")
 _ALSO_FOR_ROUTERS = {"log_format"}
+PATH_OPTIONS: dict[Part, str] = {"model": "model_path", "model.draft": "speculative_draft_model_path"}
+REVISION_OPTIONS: dict[Part, str] = {"model": "revision", "model.draft": "speculative_draft_model_revision"}
 _WIRED = "the operator connects the pods itself"
 _WORKER_KEY = "the workers' key is in the service's Secret"
 _OWNED_BY_OPERATOR = {
     "model_path": "use spec.model.uri",
     "revision": "use spec.model.revision",
     "disable_weight_updates": "a pod's weights are always those of spec.model",
+    "speculative_draft_model_path": "use spec.model.draft.uri",
+    "speculative_draft_model_revision": "use spec.model.draft.revision",
     "lora_paths": "use spec.model.adapters",
     "served_model_name": "use spec.model.name",
     "device": "use spec.runtime.accelerator",
@@ -52,8 +56,9 @@ def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
         given["drain_timeout"] = seconds_of(spec.rollout.drain_timeout)
     if spec.model.adapters is not None:
         given["enable_lora"] = True
+    paths = {PATH_OPTIONS[part]: weights.uri for part, weights in spec.model.parts.items()}
     try:
-        options = from_mapping(ServeOptions, given | {"model_path": spec.model.uri})
+        options = from_mapping(ServeOptions, given | paths)
     except OptionError as error:
         section = role if spec.roles[role].options else "runtime"
         raise InvalidResource(("spec", section, "options"), str(error)) from None

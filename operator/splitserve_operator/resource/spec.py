@@ -13,6 +13,7 @@ from splitserve_operator.settings import Accelerator
 
 WorkerRole = Literal["prefill", "decode"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
+Part = Literal["model", "model.draft"]  # by its path in the spec
 
 # 36 leaves room, in a pod's 63-character host name, for the role, revision, slot and incarnation.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,34}[a-z0-9])?$"
@@ -71,6 +72,11 @@ class Located(Schema):
     def location(self) -> str:
         return self.uri.partition("://")[2]
 
+    @property
+    def mounted_uri(self) -> str:
+        """What workers mount for weights on a volume."""
+        return f"pvc://{self.location.partition('/')[0]}" if self.scheme == "pvc" else self.uri.rstrip("/")
+
 
 class AdapterSpec(Located):
     name: str = Field(pattern=ADAPTER_NAME_PATTERN, max_length=128, description="What requests call it.")
@@ -92,6 +98,7 @@ class ModelSpec(Located):
         description="LoRA adapters. Once the field is there, even as an empty list, edits of it replace no pod.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
     )
+    draft: Located | None = Field(default=None, description="A draft model, which turns speculative decoding on.")
 
     @model_validator(mode="after")
     def _check_adapters(self) -> Self:
@@ -107,9 +114,9 @@ class ModelSpec(Located):
         return self
 
     @property
-    def mounted_uri(self) -> str:
-        """What workers mount for a model on a volume."""
-        return f"pvc://{self.location.partition('/')[0]}" if self.scheme == "pvc" else self.uri.rstrip("/")
+    def parts(self) -> dict[Part, Located]:
+        """The weights that a worker loads as it starts."""
+        return {"model": self, "model.draft": self.draft} if self.draft else {"model": self}
 
 
 class RuntimeSpec(Schema):

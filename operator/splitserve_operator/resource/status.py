@@ -42,6 +42,7 @@ class RevisionStatus(Report):
     ready_replicas: int
     traffic_percent: int = Field(description="Its share of the role's new requests.")
     commit: str | None = Field(default=None, description="Of the model on the hub.")
+    draft_commit: str | None = Field(default=None, description="Of the draft on the hub.")
 
 
 class CanaryStatus(Report):

@@ -24,8 +24,9 @@ def checked_spec(resource: Manifest, settings: Settings) -> ServiceSpec:
     except ValidationError as error:
         raise _explain(error) from None
     namespace = dig(resource, "metadata", "namespace", default="default")
-    if spec.model.scheme == "file":
-        check_host_path(spec.model.location, ("spec", "model", "uri"), settings)
+    for part, weights in spec.model.parts.items():
+        if weights.scheme == "file":
+            check_host_path(weights.location, ("spec", *part.split("."), "uri"), settings)
     for role, role_spec in spec.roles.items():
         role_options(spec, role)
         check_pod(role_spec.pod, ("spec", role, "pod"), namespace, settings)
