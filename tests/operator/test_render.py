@@ -107,7 +107,9 @@ def test_a_mistake_is_named_with_its_line(tmp_path, content, expected):
     assert expected in str(caught.value)
 
 
-@pytest.mark.parametrize(("command", "flag"), [("serve", "--model-path"), ("router", "--prefill")])
+@pytest.mark.parametrize(
+    ("command", "flag"), [("serve", "--model-path"), ("router", "--prefill"), ("train-draft", "--chats")]
+)
 def test_a_runtime_command_gets_its_own_flags_and_exit_status(command, flag):
     assert flag in splitserve(command, "--help").stdout
     assert splitserve(command, "--no-such-flag").returncode == 2
