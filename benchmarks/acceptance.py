@@ -16,6 +16,7 @@ from splitserve.loading.source import ModelSource
 from splitserve.options import ServeOptions, add_flags
 
 PROMPTS = Path(__file__).with_name("acceptance_prompts.txt").read_text(encoding="utf-8").splitlines()
+PROMPTS_AT_ONCE = 10  # a step has no drafts if it is large, or if a prompt joins it
 CHAIN = {
     "speculative_num_steps": 4,
     "speculative_eagle_topk": 1,
@@ -43,7 +44,9 @@ def main() -> None:
     with Engine(**options) as engine:
         source = ModelSource.open(str(options["model_path"]), options.get("revision"), options.get("download_dir"))
         sampling = {"temperature": 0, "max_new_tokens": arguments.max_new_tokens}
-        replies = engine.generate(input_ids=prompt_ids(source), sampling_params=sampling)
+        prompts, replies = prompt_ids(source), []
+        for start in range(0, len(prompts), PROMPTS_AT_ONCE):
+            replies += engine.generate(input_ids=prompts[start : start + PROMPTS_AT_ONCE], sampling_params=sampling)
     # An answer's first token comes from its prompt, and from no verification.
     counts = [(len(reply["output_ids"]) - 1, reply["meta_info"].get("spec_verify_ct", 0)) for reply in replies]
     num_tokens, num_passes = map(sum, zip(*counts, strict=True))
