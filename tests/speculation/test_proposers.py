@@ -81,6 +81,7 @@ def test_ngrams_continue_a_text_that_repeats(target):
     ("change", "settings", "message"),
     [
         ({"vocab_size": 8}, {}, "vocabulary has 8 tokens, and the model's 7"),
+        ({"splitserve_draft_version": 2}, {}, "splitserve_draft_version is 2, and this release reads 1"),
         ({"target_hidden_size": 48}, {}, "width 48, and the model's have 32"),
         (
             {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}},

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
+from drafting_engine import DraftingEngine, drafting, request
 from splitserve.loading.config import read_config
 from splitserve.loading.source import ModelSource
 from splitserve.options import ModelOptions
@@ -131,7 +132,7 @@ def test_features_are_kept_only_while_there_is_room(teacher, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_head_learns_the_models_own_answers(train_draft, deep_model, tmp_path, device):
+def test_a_head_learns_the_models_own_answers_and_drafts_them_in_the_engine(train_draft, deep_model, tmp_path, device):
     chats = [[{"role": "user", "content": word}] for word in ("bada", "kilo", "vuvu", "zeze")]
     (tmp_path / "chats").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     folder = tmp_path / "head"
@@ -145,13 +146,9 @@ def test_a_head_learns_the_models_own_answers(train_draft, deep_model, tmp_path,
     assert weights["t2d"].shape == (VOCAB_SIZE,)
     assert torch.equal(weights["t2d"].nonzero()[:, 0], hot_ids)
     prompt = tiny_tokenizer().apply_chat_template(chats[0], add_generation_prompt=True)["input_ids"]
-    text = prompt + reference_greedy(deep_model, prompt, 20)
-    is_right = [
-        hot_ids[logits.argmax()] == text[known + step + 1]
-        for known in range(len(prompt), len(text) - 3)
-        for step, logits in enumerate(published_logits(folder, deep_model, text[: known + 3], known))
-    ]
-    assert sum(is_right) > 0.7 * len(is_right)
+    engine = DraftingEngine(deep_model, **drafting(str(folder), (4, 1, 5), device=device))
+    assert engine.ids([request(prompt, 24)]) == [reference_greedy(deep_model, prompt, 24)]
+    assert engine.drafts.accept_length > 2.5
 
 
 def test_text_gives_the_same_head_each_time_and_may_replace_it(train_draft, deep_model, tmp_path):

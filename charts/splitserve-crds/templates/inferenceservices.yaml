@@ -147,6 +147,30 @@ spec:
                     x-kubernetes-list-map-keys:
                     - name
                     x-kubernetes-list-type: map
+                  draft:
+                    properties:
+                      uri:
+                        description: 'Where the weights are: hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH.'
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://OWNER/NAME, s3://BUCKET/PATH, pvc://CLAIM/PATH or file:///PATH, with no ..
+                            in it
+                          rule: self.matches('^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+(/[-A-Za-z0-9_./]+[.]gguf)?)?|(pvc|s3)://[a-z0-9][-a-z0-9.]*(/.*)?|file:///.+)$')
+                            && !(self + '/').contains('/../')
+                      revision:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The hub branch, tag or commit.
+                    required:
+                    - uri
+                    type: object
+                    x-kubernetes-validations:
+                    - message: revision applies only to an hf:// URI
+                      rule: '!has(self.revision) || self.uri.startsWith(''hf://'')'
+                    description: A draft model, which turns speculative decoding on.
                 required:
                 - uri
                 type: object
@@ -844,6 +868,9 @@ spec:
                     commit:
                       type: string
                       description: Of the model on the hub.
+                    draftCommit:
+                      type: string
+                      description: Of the draft on the hub.
                   required:
                   - role
                   - revision

@@ -27,6 +27,7 @@ from splitserve.options.speculation import Algorithm, SpeculationOptions
 
 TORCH_FILE = "pytorch_model.bin"  # as most EAGLE heads are published
 NEXTN_ARCHITECTURE = "DeepseekV3ForCausalLM"
+VERSION_KEY, FORMAT_VERSION = "splitserve_draft_version", 1  # in the config.json of a head from `train-draft`
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ def _checkpoint_of(source: ModelSource, algorithm: Algorithm, own: ModelOptions,
         plain = dataclasses.replace(own, json_model_override_args=json.dumps({"architectures": [NEXTN_ARCHITECTURE]}))
         return Checkpoint(read_config(source, plain), {}, None, family)
     settings = {"model_type": "llama"} | source.read_json("config.json")
+    if (version := settings.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise StartupError(f"its {VERSION_KEY} is {version!r}, and this release reads {FORMAT_VERSION}; upgrade it")
     try:
         config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers' validators share no base class

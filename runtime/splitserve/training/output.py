@@ -9,10 +9,10 @@ from torch import Tensor
 
 from splitserve.errors import OptionError
 from splitserve.loading.config import ModelConfig
+from splitserve.loading.drafts import FORMAT_VERSION, VERSION_KEY
 from splitserve.loading.snapshot import write_whole
 from splitserve.training.head import NORM_EPS, ROPE_THETA, Head
 
-VERSION_KEY, FORMAT_VERSION = "splitserve_draft_version", 1
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
