@@ -9,6 +9,7 @@ Flags that are not listed go to the engine.
 import argparse
 import statistics
 from pathlib import Path
+from typing import Any
 
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.launch.offline import Engine
@@ -17,7 +18,7 @@ from splitserve.options import ServeOptions, add_flags
 
 PROMPTS = Path(__file__).with_name("acceptance_prompts.txt").read_text(encoding="utf-8").splitlines()
 PROMPTS_AT_ONCE = 10  # a step has no drafts if it is large, or if a prompt joins it
-CHAIN = {
+CHAIN: dict[str, Any] = {
     "speculative_num_steps": 4,
     "speculative_eagle_topk": 1,
     "speculative_num_draft_tokens": 5,
@@ -42,7 +43,7 @@ def main() -> None:
     if "model_path" not in options or not options.keys() & {"speculative_algorithm", "speculative_draft_model_path"}:
         parser.error("give --model-path, and --speculative-draft-model-path or --speculative-algorithm")
     with Engine(**options) as engine:
-        source = ModelSource.open(str(options["model_path"]), options.get("revision"), options.get("download_dir"))
+        source = ModelSource.open(options["model_path"], options.get("revision"), options.get("download_dir"))
         sampling = {"temperature": 0, "max_new_tokens": arguments.max_new_tokens}
         prompts, replies = prompt_ids(source), []
         for start in range(0, len(prompts), PROMPTS_AT_ONCE):

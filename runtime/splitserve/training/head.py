@@ -91,8 +91,8 @@ class Head(nn.Module):
         mixed = F.scaled_dot_product_attention(queries[None], keys, values, sees)[0]
         states = states + self.o_proj(mixed.transpose(0, 1).flatten(1))
         hidden = normed(states)
-        update: Tensor = self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
-        return states + update
+        output: Tensor = states + self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+        return output
 
     def logits(self, states: Tensor) -> Tensor:
         return F.linear(self.readout(normed(states)) * self.shape.width**-0.5, self.bases.rows).float()
