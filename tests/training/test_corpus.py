@@ -63,6 +63,7 @@ def test_long_answers_are_cut_and_long_prompts_are_left_out_aloud(read, caplog):
         ('{"conversations": []}', "missing required field `messages`"),
         ('{"messages": []}', "length >= 1"),
         (LINE.replace("user", "human"), r"'human' - at `\$.messages\[0\].role`"),
+        (LINE.replace("content", "text"), "a message needs `content`"),
         (LINE.replace("user", "system"), "ends on a system message"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url"),
         (LINE.encode("cp1252"), "not UTF-8"),

@@ -31,7 +31,12 @@ class _Part(msgspec.Struct):
 
 class _Message(msgspec.Struct):
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[_Part] | None
+    content: str | list[_Part] | None = None
+    tool_calls: list[Json] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs `content` or `tool_calls`")
 
 
 class _Chat(msgspec.Struct):
