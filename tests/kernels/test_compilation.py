@@ -19,7 +19,7 @@ def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
 
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     sources = "".join(path.read_text() for path in Path(splitserve_kernels.__file__).parent.glob("*.py"))
-    assert {name for name, *_ in kernels} == set(re.findall(r"^ +(_\w+)\[\(", sources, re.MULTILINE))
+    assert {name for name, *_ in kernels} == set(re.findall(r"^ +(_\w+)\[(?:\(|grid\])", sources, re.MULTILINE))
     for name, cubin_bytes, shared_bytes, stack_bytes in kernels:
         assert cubin_bytes > 0, name
         assert shared_bytes <= HOPPER_SHARED_BYTES, name
