@@ -12,8 +12,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up -f examples/chat.yaml --port $(PORT) --ask "What is the capital of France?"
 
+# Many tests wait on servers, so even two cores take three workers.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
