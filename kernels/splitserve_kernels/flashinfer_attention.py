@@ -34,11 +34,13 @@ class FlashInferPrefill:
             (lengths - 1) % group.page_size + 1,
         )
         self._wrapper: Any = None
+        self._num_planned_heads = 0
 
     def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
         group, queries = self._group, rotated.queries
-        if self._wrapper is None:
-            _, num_heads, head_dim = queries.shape
+        _, num_heads, head_dim = queries.shape
+        if num_heads != self._num_planned_heads:  # a draft model may share the group, with other query heads
+            self._num_planned_heads = num_heads
             self._wrapper = _prefill_wrapper(queries.device, group.page_table.data_ptr())
             sizes = (num_heads, group.num_kv_heads, head_dim, group.page_size)
             self._wrapper.plan(*self._layout, *sizes, causal=True, q_data_type=queries.dtype)

@@ -11,8 +11,10 @@ from drafting_engine import DraftingEngine, drafting, request
 from in_process_handoff import hand_off
 from splitserve.protocol.messages import Inspection, NamedProcessor, Sampling, Shaping
 from splitserve.protocol.records import record_type
+from splitserve.runner.speculation import offers
+from splitserve.runner.speculation.rounds import Round
 from splitserve.scheduler.guides import Guide, Prepared
-from splitserve_kernels.suite import triton_suite
+from splitserve_kernels.suite import torch_suite, triton_suite
 from tiny_adapters import write_adapter
 from tiny_drafts import PlainEagle3, write_cousin
 from tiny_families import write_family, write_t5
@@ -226,6 +228,24 @@ def test_the_triton_kernels_together_give_the_same_answer(tmp_path):
     engine = DraftingEngine(model_path, kernels, **drafting(head.path, (2, 3, 9)))
     assert engine.ids([request([1, 5, 3], 7)]) == [reference_greedy(model_path, [1, 5, 3], 7)]
     assert engine.drafts.num_accepted
+
+
+@pytest.mark.parametrize("kind", ["head", "windows", "t5"])
+def test_warming_up_runs_every_shape_and_changes_no_answer(tiny_model, head, tmp_path, kind, monkeypatch):
+    """The CPU's kernels ask for no warm-up by themselves."""
+    if kind == "head":
+        model_path, settings = tiny_model, drafting(head, TREE, disable_adaptive_speculation=False)
+        monkeypatch.setattr(offers, "BEST_ACCEPTANCE", 99)
+    elif kind == "windows":
+        model_path = write_family(tmp_path, "gemma2")
+        settings = drafting(model_path, TREE)
+    else:
+        model_path, settings = write_t5(tmp_path), drafting()
+    shapes, compute = set(), Round.compute
+    monkeypatch.setattr(Round, "compute", lambda self, entries: shapes.add(self.shape) or compute(self, entries))
+    engine = DraftingEngine(model_path, dataclasses.replace(torch_suite(), warm_up_sizes=[2, 300]), **settings)
+    assert shapes == {offer.shape for offer in engine.started.runner.capacity.rounds}
+    assert engine.ids(MIXED[1:3]) == DraftingEngine(model_path).ids(MIXED[1:3])
 
 
 @pytest.mark.gpu

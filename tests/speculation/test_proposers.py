@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from drafting_engine import DraftingEngine, drafting, request
 from splitserve.errors import OptionError, StartupError
@@ -60,6 +61,12 @@ def test_eagle3(target, tmp_path, layout, shape):
     assert_drafts_as(PlainEagle3(target, tmp_path, **layout), target, shape)
 
 
+def test_eagle3_from_the_speculators_library(target, tmp_path):
+    draft = PlainEagle3(target, tmp_path, hot_ids=[0, 1, 3, 4, 6], outputs=[0, 2, 4])
+    draft.save_as_speculator()
+    assert_drafts_as(draft, target, TREE)
+
+
 @pytest.mark.parametrize(("algorithm", "shape"), [("NEXTN", CHAIN), ("EAGLE", TREE)])
 def test_deepseeks_own_layer(tmp_path, algorithm, shape):
     draft = PlainNextToken(tmp_path, VOCAB_SIZE)
@@ -91,6 +98,13 @@ def test_ngrams_continue_a_text_that_repeats(target):
         ({"num_hidden_layers": 2}, {}, "lacks the tensor layers.1"),
         ({"intermediate_size": 50}, {}, r"gate_proj.weight is \[48, 32\], but config.json implies \[50, 32\]"),
         ({"draft_vocab_size": 3}, {}, "lacks the tensor d2t"),
+        ({"draft_vocab_size": "5"}, {}, r"got `str` - at `\$.draft_vocab_size`"),
+        ({"num_key_value_heads": 0}, {}, "num_key_value_heads"),
+        ({"norm_output": "false"}, {}, "norm_output"),
+        ({"eagle_config": [1, 2, 3]}, {}, "eagle_config"),
+        ({"architectures": 3}, {}, "must be a list"),
+        ({"speculators_model_type": "dflash"}, {}, "only 'eagle3' is supported"),
+        ({"speculators_model_type": "eagle3"}, {}, "transformer_layer_config"),
         ({}, {"speculative_algorithm": "EAGLE"}, "it is made for EAGLE3"),
         ({}, {"speculative_token_map": "hot.pt"}, "is for EAGLE and NEXTN"),
         (
@@ -105,6 +119,26 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_mismatch(target, tmp_path
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=message):
         DraftingEngine(target, **drafting(str(tmp_path)) | settings)
+
+
+def test_a_head_that_calls_itself_a_llama_is_told_the_flag(target, tmp_path):
+    config = Path(PlainEagle(target, tmp_path).path, "config.json")
+    config.write_text(config.read_text().replace("LlamaForCausalLMEagle", "LlamaForCausalLM"))
+    with pytest.raises(StartupError, match="pass --speculative-algorithm EAGLE"):
+        DraftingEngine(target, **drafting(str(tmp_path)))
+    DraftingEngine(target, **drafting(str(tmp_path)), speculative_algorithm="EAGLE")
+
+
+def test_only_a_draft_with_rotary_positions_may_have_the_shorter_context(target, tmp_path, caplog):
+    sizes = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 16, "num_hidden_layers": 1}
+    engine = DraftingEngine(target, **drafting(write_tiny_model(tmp_path / "rotary", **sizes)))
+    assert engine.ids([request(PROMPT, 14)]) == [reference_greedy(target, PROMPT, 14)]
+    assert "--context-length" not in caplog.text
+
+    learnt = transformers.OPTConfig(hidden_size=16, ffn_dim=16, num_attention_heads=2, **sizes)
+    transformers.OPTForCausalLM(learnt).save_pretrained(tmp_path / "learnt")
+    with pytest.raises(StartupError, match="pass --context-length 16"):
+        DraftingEngine(target, **drafting(str(tmp_path / "learnt")))
 
 
 class Trap:

@@ -140,6 +140,7 @@ class PlainEagle3(PlainHead):
         width, count = width or self.target_width, self.target.config.num_hidden_layers
         self._inputs = [2, count // 2, count - 3] if outputs is None else [each + 1 for each in outputs]
         self._first, self._is_new = "layers.0" if is_new else "midlayer", is_new
+        self._norms_residual = False
         features_width = len(self._inputs) * self.target_width
         shapes = {"fc.weight": (width, features_width), **_layer_shapes(self._first, width, 2 * width)}
         norms = ["norm", f"{self._first}.input_layernorm", f"{self._first}.hidden_norm"]
@@ -168,6 +169,25 @@ class PlainEagle3(PlainHead):
         self.embeddings = self.weights.get("embed_tokens.weight", self.embeddings)
         self.save(folder, settings)
 
+    def save_as_speculator(self):
+        """In the layout of the `speculators` library."""
+        folder, self._norms_residual = Path(self.path), True
+        layer = json.loads((folder / "config.json").read_text())
+        for name in ("architectures", "eagle_config"):
+            layer.pop(name, None)
+        settings = {
+            "architectures": ["Eagle3Speculator"],
+            "speculators_model_type": "eagle3",
+            "draft_vocab_size": layer.pop("draft_vocab_size"),
+            "target_hidden_size": None,
+            "eagle_aux_hidden_state_layer_ids": self._inputs,
+            "norm_before_residual": True,
+            "transformer_layer_config": layer,
+        }
+        (folder / "config.json").write_text(json.dumps(settings))
+        renamed = {name.replace("midlayer", "layers.0"): each for name, each in self.weights.items()}
+        save_file(renamed | {"embed_tokens.weight": self.embeddings.data}, folder / "model.safetensors")
+
     def features(self, hidden_states):
         joined = torch.cat([hidden_states[layer][0] for layer in self._inputs], dim=1)
         if self._is_new:
@@ -183,7 +203,7 @@ class PlainEagle3(PlainHead):
             _norm(embeddings, weights[f"{first}.input_layernorm.weight"]),
             _norm(states, weights[f"{first}.hidden_norm.weight"]),
         )
-        hidden = self.layer(first, torch.cat(both, dim=1), states)
+        hidden = self.layer(first, torch.cat(both, dim=1), both[1] if self._norms_residual else states)
         if not self._is_new:
             return hidden
         return _norm(

@@ -72,5 +72,7 @@ class _WatchedStep:
 
 
 def _size_of(plan: StepPlan) -> Size:
-    num_keys: int = sum(map(operator.mul, plan.num_new_tokens, plan.max_lengths))
-    return sum(plan.num_new_tokens).bit_length(), num_keys.bit_length(), count_new_tokens(plan.placements).bit_length()
+    width = plan.draft.num_nodes if plan.draft else 1
+    num_tokens = width * sum(plan.num_new_tokens)
+    num_keys: int = width * sum(map(operator.mul, plan.num_new_tokens, plan.max_lengths))
+    return num_tokens.bit_length(), num_keys.bit_length(), count_new_tokens(plan.placements).bit_length()

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from splitserve.errors import StartupError
 from splitserve.layers.weights import Linear, allocate
 from splitserve.loading.checkpoint import Checkpoint
-from splitserve.loading.config import ModelConfig, read_config
+from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, weight_file_digests
 from splitserve.loading.gguf.source import open_model
+from splitserve.loading.head_config import head_config
 from splitserve.loading.source import WEIGHT_INDEX, ModelSource
 from splitserve.loading.weights import check_match, checkpoint_views, fill_dummy, open_safetensors
 from splitserve.models.decoder import Decoder
@@ -72,14 +72,12 @@ class Draft:
         with _blamed_on(self.name):
             if self.algorithm not in ("EAGLE", "EAGLE3"):
                 return self.checkpoint.load(device)
-            head, files = (
-                self.checkpoint.outline(self.checkpoint.config.context_length, device),
-                self.checkpoint.weight_files,
-            )
+            config, files = self.checkpoint.config, self.checkpoint.weight_files
+            head = self.checkpoint.outline(config.context_length, device)
             assert isinstance(head, DraftHead)
             allocate(head, device)
             _fill_eagle(head, files, device)
-            return head, fingerprint([self.checkpoint.config.overrides, *weight_file_digests(files or [])])
+            return head, fingerprint([config.overrides, *weight_file_digests(files or [])])
 
     def attach(self, model: Decoder, target: Decoder) -> None:
         if not isinstance(model, DraftHead):
@@ -104,7 +102,7 @@ def _blamed_on(name: str) -> Iterator[None]:
 
 def _algorithm_for(settings: dict[str, Any], options: SpeculationOptions) -> Algorithm:
     """Many heads' files call them plain Llamas, and SGLang takes EAGLE and NEXTN for each other."""
-    asked, architecture = options.speculative_algorithm, "".join(map(str, settings.get("architectures") or ()))
+    asked, architecture = options.speculative_algorithm, "".join(map(str, _architectures(settings)))
     is_deepseek = architecture.startswith(NEXTN_ARCHITECTURE)
     if options.speculative_draft_model_path is None and not (is_deepseek and settings.get("num_nextn_predict_layers")):
         raise StartupError("it has no next-token layer of its own; give --speculative-draft-model-path")
@@ -122,33 +120,50 @@ def _algorithm_for(settings: dict[str, Any], options: SpeculationOptions) -> Alg
     return found or asked or "STANDALONE"
 
 
+def _architectures(settings: dict[str, Any]) -> list[object]:
+    if not isinstance(names := settings.get("architectures") or [], list):
+        raise StartupError(f"architectures in its config.json must be a list, and is {names!r}")
+    return names
+
+
 def _checkpoint_of(source: ModelSource, algorithm: Algorithm, own: ModelOptions, target: Checkpoint) -> Checkpoint:
     """Without its weights."""
     if algorithm == "STANDALONE":
-        return Checkpoint(read_config(source, own), {}, None)
+        return Checkpoint(_standalone_config(source, own), {}, None)
     head = {"NEXTN": NextTokenLayer, "EAGLE": Eagle, "EAGLE3": Eagle3}[algorithm]
     family = functools.partial(head, target=target.outline().shape)
     if algorithm == "NEXTN":
         plain = dataclasses.replace(own, json_model_override_args=json.dumps({"architectures": [NEXTN_ARCHITECTURE]}))
         return Checkpoint(read_config(source, plain), {}, None, family)
-    settings = {"model_type": "llama"} | source.read_json("config.json")
+    settings = source.read_json("config.json")
     if (version := settings.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise StartupError(f"its {VERSION_KEY} is {version!r}, and this release reads {FORMAT_VERSION}; upgrade it")
-    try:
-        config = AutoConfig.for_model(**settings)
-    except Exception as error:  # transformers' validators share no base class
-        raise StartupError(f"its config.json is not valid: {' '.join(str(error).split())}") from None
-    identity = json.dumps(settings, sort_keys=True)
+    config, identity = head_config(settings), json.dumps(settings, sort_keys=True)
     return Checkpoint(
         ModelConfig(config, target.config.dtype, target.config.context_length, [], identity), {}, None, family
     )
 
 
+def _standalone_config(source: ModelSource, own: ModelOptions) -> ModelConfig:
+    """It gets the target's context length. Past its own, rotary positions only make worse drafts."""
+    config = read_config(source, dataclasses.replace(own, context_length=None))
+    limit, wanted = config.context_length, own.context_length or 0
+    if limit < wanted and not rope_of(config.transformers):
+        raise StartupError(
+            f"it has {limit} positions, and the model's context is {wanted}; pass --context-length {limit}"
+        )
+    return dataclasses.replace(config, context_length=wanted)
+
+
 def _weight_files(source: ModelSource, algorithm: Algorithm) -> list[Path]:
     names = set(source.file_names())
-    if algorithm in ("EAGLE", "EAGLE3") and TORCH_FILE in names and not names & {"model.safetensors", WEIGHT_INDEX}:
-        return source.fetch([TORCH_FILE])
-    return source.weight_files()
+    if TORCH_FILE not in names or names & {"model.safetensors", WEIGHT_INDEX}:
+        return source.weight_files()
+    if algorithm not in ("EAGLE", "EAGLE3"):
+        raise StartupError(
+            f"{TORCH_FILE} is read only for EAGLE heads; if it is one, pass --speculative-algorithm EAGLE"
+        )
+    return source.fetch([TORCH_FILE])
 
 
 def _fill_eagle(head: DraftHead, files: list[Path] | None, device: torch.device) -> None:

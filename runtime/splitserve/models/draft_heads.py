@@ -76,12 +76,14 @@ class FusingLayer(DecoderLayer):
         super().__init__(shape, attention, GatedMlp(shape, dtype), dtype)
         self.hidden_norm = RMSNorm(shape.width, shape.norm_eps, dtype)
         self._parts = attention.qkv_proj, attention.attention, attention.o_proj
+        self._norms_residual = blueprint.setting("norm_before_residual", False)
 
     def fuse(self, embeddings: Tensor, states: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         qkv_proj, attention, o_proj = self._parts
         both = _normed(embeddings, self.input_layernorm, context), _normed(states, self.hidden_norm, context)
         attended = attention(qkv_proj(torch.cat(both, dim=1), context), context, last_tokens_only)
-        hidden = o_proj(attended, context, residual=context.keep_last_tokens(states) if last_tokens_only else states)
+        kept = both[1] if self._norms_residual else states
+        hidden = o_proj(attended, context, residual=context.keep_last_tokens(kept) if last_tokens_only else kept)
         return self.mlp(hidden, self.post_attention_layernorm, context)
 
 
