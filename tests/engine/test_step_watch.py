@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.engine import step_watch
-from splitserve.scheduler.step import StepPlan
+from splitserve.scheduler.step import DraftShape, StepPlan
 
 WATCHDOG_S = 300
 DECODE, PREFILL, LATE_CHUNK = (1, 100), (8192, 8192), (128, 100_000)  # new tokens, and the length after them
@@ -23,9 +23,9 @@ def looks_stuck(monkeypatch):
 
     runner = step_watch.WatchedRunner(SimpleNamespace(submit=lambda plan: SimpleNamespace(result=result)), WATCHDOG_S)
 
-    def looks_stuck(shape, seconds, placements=()):
+    def looks_stuck(shape, seconds, placements=(), draft=None):
         clock.step_s = seconds
-        verdict = runner.submit(StepPlan([], [], [0], [shape[0]], [shape[1]], placements)).result()
+        verdict = runner.submit(StepPlan([], [], [0], [shape[0]], [shape[1]], placements, draft)).result()
         clock.now += 1000  # of idling
         assert not runner.is_stuck()
         return verdict
@@ -44,6 +44,12 @@ def test_a_step_larger_than_any_before_gets_time_in_proportion(looks_stuck):
     assert not looks_stuck(LATE_CHUNK, 200)
     assert not looks_stuck(PREFILL, 250)
     assert not looks_stuck(DECODE, 6)
+
+
+def test_a_round_gets_time_for_its_drafts(looks_stuck):
+    assert not looks_stuck(DECODE, 0.2)
+    assert not looks_stuck(DECODE, 12, draft=DraftShape(8, 8, 64))
+    assert looks_stuck(DECODE, 12)
 
 
 def test_steps_of_text_say_nothing_of_how_long_a_picture_takes(looks_stuck):

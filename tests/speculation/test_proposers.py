@@ -9,6 +9,10 @@ import transformers
 
 from drafting_engine import DraftingEngine, drafting, request
 from splitserve.errors import OptionError, StartupError
+from splitserve.runner import builder
+from splitserve.runner.graphs import StepGraphs
+from splitserve.runner.layout import StepSize
+from splitserve.runner.memory import Memory
 from tiny_drafts import PlainEagle, PlainEagle3, PlainNextToken, PlainStandalone, best_paths, write_cousin
 from tiny_families import write_family, write_t5
 from tiny_models import reference_greedy, write_tiny_model
@@ -172,6 +176,19 @@ def test_what_has_no_meaning_is_refused(target, tmp_path):
             DraftingEngine(model_path, **settings)
     with pytest.raises(OptionError, match="--speculative-num-steps needs --speculative-algorithm"):
         DraftingEngine(target, speculative_num_steps=3)
+
+
+def test_the_pool_leaves_room_for_the_logits_in_each_shapes_graphs(tmp_path, monkeypatch):
+    model_path = write_tiny_model(tmp_path, vocab_size=4096, num_hidden_layers=1, hidden_size=16)
+    free_bytes = []
+    monkeypatch.setattr(builder.RunnerBuilder, "_graph_sizes", lambda _: [StepSize(1, 1, 1, 0)])
+    monkeypatch.setattr(StepGraphs, "capture", lambda *_: StepGraphs())
+    monkeypatch.setattr(builder, "device_memory", lambda _: Memory(2**30, 2**30))
+    monkeypatch.setattr(builder, "pool_bytes", lambda memory, *_: free_bytes.append(memory.free_bytes) or 2**20)
+    DraftingEngine(model_path)
+    offers = DraftingEngine(model_path, speculative_algorithm="NGRAM").started.runner.capacity.rounds
+    assert free_bytes[0] == 2**30
+    assert free_bytes[0] - free_bytes[1] >= len(offers) * 256 * 4096 * 4
 
 
 def test_pages_move_only_between_engines_with_one_draft(target, tmp_path):

@@ -144,7 +144,7 @@ class RunnerBuilder:
         encoder_bytes = self._vision.peak_bytes() if self._vision and not self._pooling else 0
         self._residence.leave_room(step_bytes + encoder_bytes)
         memory = device_memory(self._device)
-        memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes)
+        memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes - self._round_graph_bytes())
         weight_bytes = self.weight_bytes
         budget_bytes = pool_bytes(
             memory, self._device.type == "cuda", options.mem_fraction_static, weight_bytes, step_bytes
@@ -173,9 +173,20 @@ class RunnerBuilder:
         return torch.cuda.max_memory_reserved() - resting_bytes
 
     def _estimated_step_bytes(self) -> int:
-        shape, limits = self._model.shape, self._limits
-        per_token = (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
-        return limits.max_step_tokens * per_token + max(limits.num_rows, SLICE_TOKENS) * shape.vocab_size * 16
+        limits, vocab_size = self._limits, self._model.shape.vocab_size
+        return limits.max_step_tokens * self._token_bytes() + max(limits.num_rows, SLICE_TOKENS) * vocab_size * 16
+
+    def _round_graph_bytes(self) -> int:
+        """An estimate, as they are captured after the pool is made. Steps with adapters have graphs of their own."""
+        if self._speculation is None or not self._graph_sizes():
+            return 0
+        logit_bytes = self._model.shape.vocab_size * (self._dtype.itemsize + torch.float32.itemsize)
+        return (2 if self._slots else 1) * self._speculation.graph_bytes(self._token_bytes() + logit_bytes)
+
+    def _token_bytes(self) -> int:
+        """Of one token's activations in a layer."""
+        shape = self._model.shape
+        return (3 * shape.mlp_width + 4 * shape.width) * self._dtype.itemsize
 
     def _graph_sizes(self) -> list[StepSize]:
         options, limits = self._options, self._limits

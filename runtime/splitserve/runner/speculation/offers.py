@@ -51,6 +51,10 @@ def asked_shape(options: SpeculationOptions, *, prefers_trees: bool) -> DraftSha
     return shape
 
 
+def offered_depths(largest: DraftShape, *, adapts: bool) -> list[int]:
+    return sorted({1, math.ceil(largest.depth / 2), largest.depth}) if adapts else [largest.depth]
+
+
 def offers_for(
     largest: DraftShape, target: Decoder, proposer: Proposer, max_entries: int, max_tokens: int, *, adapts: bool
 ) -> tuple[RoundOffer, ...]:
@@ -60,7 +64,7 @@ def offers_for(
         return (RoundOffer(largest, [1.0] * min(max_entries, max_tokens // _width(largest))),)
     machine = GPU if target.embed_tokens.weight.is_cuda else CPU
     costs, offers = RoundCosts(target, proposer, machine), []
-    for depth in sorted({1, math.ceil(largest.depth / 2), largest.depth}):
+    for depth in offered_depths(largest, adapts=True):
         num_nodes = 1 + math.ceil((largest.num_nodes - 1) * depth / largest.depth)
         shape = _tree(depth, min(largest.num_branches, num_nodes - 1), num_nodes)
         by_entries = [costs.of(shape, 1 + index) for index in range(min(max_entries, max_tokens // _width(shape)))]

@@ -22,7 +22,7 @@ from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.layout import StepSize
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.residence import Residence
-from splitserve.runner.speculation.offers import asked_shape, offers_for
+from splitserve.runner.speculation.offers import asked_shape, offered_depths, offers_for
 from splitserve.runner.speculation.proposers import HeadProposer, NgramProposer, Proposer, StandaloneProposer
 from splitserve.runner.speculation.rounds import Round, Verified
 from splitserve.runner.speculation.runner import SpeculativeRunner
@@ -79,6 +79,10 @@ class Speculation:
     shape: DraftShape
     adapts: bool
     kv_layout: tuple[str, ...] = ()  # pages hold the draft's KV too
+
+    def graph_bytes(self, token_bytes: int) -> int:
+        """The graphs of each shape have memory of their own."""
+        return len(offered_depths(self.shape, adapts=self.adapts)) * MAX_ROUND_TOKENS * token_bytes
 
     def around(self, plain: ModelRunner, batch_sizes: Sequence[int], capture: Capture) -> SpeculativeRunner:
         """`batch_sizes` are those for which there are graphs."""
