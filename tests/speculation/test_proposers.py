@@ -104,6 +104,8 @@ def test_ngrams_continue_a_text_that_repeats(target):
         ({"draft_vocab_size": 3}, {}, "lacks the tensor d2t"),
         ({"draft_vocab_size": "5"}, {}, r"got `str` - at `\$.draft_vocab_size`"),
         ({"num_key_value_heads": 0}, {}, "num_key_value_heads"),
+        ({"rope_theta": "500"}, {}, "rope_theta"),
+        ({"model_type": "gpt2", "vocab_size": 8}, {}, "vocabulary has 8 tokens"),
         ({"norm_output": "false"}, {}, "norm_output"),
         ({"eagle_config": [1, 2, 3]}, {}, "eagle_config"),
         ({"architectures": 3}, {}, "must be a list"),

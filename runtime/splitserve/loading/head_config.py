@@ -29,6 +29,7 @@ class _Head(msgspec.Struct):
     num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=256)]
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
+    rope_theta: Annotated[float, msgspec.Meta(gt=0)] | None = None
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     num_aux_hidden_states: Size | None = None
@@ -47,7 +48,8 @@ def head_config(settings: dict[str, Any]) -> PreTrainedConfig:
     try:
         flat = _flattened(settings) if kind else settings
         msgspec.convert(flat, _Head)
-        return AutoConfig.for_model(**{"model_type": "llama"} | flat)
+        # Whatever its target's family, a head has Llama's layers. Qwen2's differ by their biases.
+        return AutoConfig.for_model(**flat | {"model_type": "qwen2" if flat.get("model_type") == "qwen2" else "llama"})
     except Exception as error:  # transformers' validators share no base class
         raise StartupError(f"its config.json is not valid: {' '.join(str(error).split())}") from None
 
