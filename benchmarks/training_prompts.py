@@ -1,6 +1,6 @@
 """Prints chat prompts to train a draft head on, as JSON lines. None is among those of acceptance.py.
 
-python benchmarks/training_prompts.py 320 > prompts.jsonl
+python benchmarks/training_prompts.py 192 > prompts.jsonl
 """
 
 import argparse
