@@ -300,3 +300,14 @@ def test_large_requests_never_share_a_frame_beyond_its_limit(service, ask):
         attempt.emit([9], "length")
     assert reply.result().status_code == 200
     assert 2**20 < worker.max_frame_bytes < 18 * 2**20
+
+
+def test_a_worker_that_was_stuck_is_ready_again_only_once_it_says_so_itself(service):
+    worker = service.add()
+    worker.status = {"is_stuck": True}
+    service.wait_for_state(worker, "unreachable")
+    worker.is_draining, worker.status = True, {}  # its engine has recovered, and its own frontend does not know yet
+    state = wait_until(lambda: {row["state"] for row in service.router.workers()} - {"unreachable"}, "it recovers")
+    assert state == {"draining"}
+    worker.is_draining = False
+    service.wait_for_state(worker, "ready")

@@ -120,9 +120,11 @@ class Worker:
 
     async def refresh(self) -> None:
         """Ask the worker for its engines, and link to those that lack a link."""
+        was_stuck = self.is_stuck
         listing = await self.spec.list_engines()
-        if self._is_refusing != (listing is None):
-            self._is_refusing = listing is None
+        is_refusing = listing is None or was_stuck or self.is_stuck
+        if self._is_refusing != is_refusing:
+            self._is_refusing = is_refusing
             self._owner.announce_change()
         if listing is None:
             return
@@ -141,9 +143,9 @@ class Worker:
     async def _connect(self, endpoint: str) -> EngineLink:
         channel = self._owner.open_channel(endpoint)
         info = await greet(channel)
-        host, owner = urlsplit(self.spec.url).hostname, self._owner
+        host = urlsplit(self.spec.url).hostname
         link = EngineLink(
-            channel, info, host, self.spec.bootstrap_port, self._on_link_closed, owner.on_news, self.spec.revision
+            channel, info, host, self.spec.bootstrap_port, self._on_link_closed, self._on_news, self.spec.revision
         )
         try:
             await self._owner.prepare(link)
@@ -156,6 +158,12 @@ class Worker:
                 "Worker %s was given as %s, but runs as %s", self.spec.url, self.spec.expected_role, info.role
             )
         return link
+
+    def _on_news(self, link: EngineLink, news: News) -> None:
+        # The worker may hear of the step's end later than we do. If we did not wait for its word, it would be ready
+        # here for a moment, and then refuse.
+        self._is_refusing |= self.is_stuck
+        self._owner.on_news(link, news)
 
     def _on_link_closed(self, reason: str) -> None:
         if self._links and self.takes_work and not any(link.info.is_draining for link in self._links.values()):
