@@ -61,7 +61,8 @@ def test_a_port_in_use_ends_with_one_line(tiny_model):
 
 
 def test_a_model_that_cannot_be_loaded_ends_with_one_line(tmp_path):
-    assert "config.json" in failure_line(command_line("serve", "--port", 0, "--model", tmp_path))
+    command = command_line("serve", "--port", 0, "--model", tmp_path, "--log-level", "warning")  # so no progress
+    assert "config.json" in failure_line(command)
 
 
 def test_a_loading_server_says_so_and_can_be_stopped(tiny_model):

@@ -88,7 +88,7 @@ def test_documents_are_ranked_by_the_cross_encoders_scores(servers):
 
 @pytest.mark.hub
 def test_a_model_that_cannot_generate_is_healthy_and_says_what_it_is(servers):
-    for server in servers.values():
+    for server in (servers["embedder"], servers["ranker"]):
         assert server.http.get("/health_generate").status_code == 200
         assert server.http.get("/model_info").json()["is_generation"] is False
 
