@@ -16,7 +16,7 @@ from simulation.service import Figures, Setup, at_concurrency, at_rate
 from simulation.steps import StepTimes
 from simulation.traces import TRACES
 from splitserve.options import RoutingOptions, SchedulerOptions
-from splitserve.options.groups import RoutingPolicy
+from splitserve.options.parallel import RoutingPolicy
 
 SHARE_OF_SATURATION = 0.7
 REQUESTS_PER_WORKER = (64, 128)  # the better of these saturates it

@@ -83,8 +83,8 @@ def test_server_args_may_be_a_dataclass_with_defaults_of_its_own_or_a_namespace(
     expected = read_engine_options(None, {"model": "m", "dtype": "half"})
     assert read_engine_options(ServerArgs("m", dtype="half"), {}) == expected
     assert read_engine_options(argparse.Namespace(model_path="m", dtype="float"), {"dtype": "half"}) == expected
-    with pytest.raises(ValueError, match="--tp-size: not supported"):
-        read_engine_options(ServerArgs("m"), {"tp_size": 2})
+    with pytest.raises(ValueError, match="--dcp-size: not supported"):
+        read_engine_options(ServerArgs("m"), {"dcp_size": 2})
 
 
 def test_overrides_keep_the_checkpoints_rope_base_and_are_part_of_its_identity(tiny_model, tmp_path, caplog):

@@ -54,7 +54,7 @@ def test_flags_win_wherever_they_stand_and_however_they_are_spelled(tmp_path):
     [
         ("model: m\nprot: 1\n", "a.yaml:2: unknown option 'prot'; did you mean 'port'"),
         ("model: m\nmodel-path: n\n", "a.yaml:2: 'model-path' is set twice"),
-        ("model: m\n\ntp-size: 2\n", "a.yaml:3: --tp-size: not supported"),
+        ("model: m\n\ndcp-size: 2\n", "a.yaml:3: --dcp-size: not supported"),
         ("model: m\napi-key:\n", "a.yaml:2: 'api-key' has no value"),
         ("port: [1]\n", "a.yaml:1: --port: .* is not valid"),
         ("config: a.yaml\n", "a.yaml:1: unknown option 'config'"),

@@ -21,7 +21,7 @@ same options in snake case, except for the groups `handoff`, `cluster`, `http`, 
 FOREIGN_INTRODUCTION = """\
 ## SGLang's other flags
 
-`splitserve serve` knows these too. A refused one passes with a value that asks for nothing, such as `--tp-size 1`.
+`splitserve serve` knows these too. A refused one passes with a value that asks for nothing, such as `--dcp-size 1`.
 
 | What happens | Flags |
 |---|---|"""

@@ -48,8 +48,8 @@ def test_tuning_changes_no_option_and_is_warned_about():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tp 2", "--tp-size: not supported .* or set it to 1"),
-        ("--tensor-parallel-size 10", "--tensor-parallel-size: not supported"),
+        ("--dcp-size 2", "--dcp-size: not supported .* or set it to 1"),
+        ("--moe-dp-size 10", "--moe-dp-size: not supported"),
         ("--quant bitsandbytes", "--quantization: 'bitsandbytes' is not valid"),
         ("--torchao-config int8dq", "--torchao-config: 'int8dq' is not supported; these are: int8wo"),
         ("--torchao-config int8wo --quantization fp8", "exclude each other"),
@@ -112,7 +112,7 @@ def test_a_resource_takes_the_same_flags_and_gives_the_router_its_own():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tp": 2}, "options.tp: --tp-size: not supported"),
+        ({"dcp-size": 2}, "options.dcp-size: --dcp-size: not supported"),
         ({"config": "/etc/a.yaml"}, "unknown option 'config'"),
         ({"log-requests": True}, "use spec.runtime.options"),
     ],

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from splitserve.options.groups import RoutingOptions, RoutingPolicy
+from splitserve.options.groups import RoutingOptions
+from splitserve.options.parallel import RoutingPolicy
 from splitserve_operator.resource.pods import PodOverrides
 from splitserve_operator.resource.rules import Autoscaling, DecodeScaling, IdleSpec, PrefillScaling, RolloutSpec
 from splitserve_operator.resource.schema import MAX_REPLICAS, Opaque, Replicas, Schema, Text, cel

@@ -16,6 +16,7 @@ from splitserve.options.groups import (
     ServeOptions,
     SessionOptions,
 )
+from splitserve.options.parallel import ParallelOptions
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
 from splitserve.options.tiers import TierOptions
@@ -29,6 +30,7 @@ __all__ = [
     "LogOptions",
     "MetricsOptions",
     "ModelOptions",
+    "ParallelOptions",
     "RequestLogOptions",
     "Role",
     "RouterOptions",

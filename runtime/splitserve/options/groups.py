@@ -9,6 +9,7 @@ from msgspec import Meta
 from splitserve.errors import OptionError
 from splitserve.options.adapters import AdapterOptions
 from splitserve.options.media import check_media_options
+from splitserve.options.parallel import ParallelOptions, RoutingPolicy
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
 from splitserve.options.speculation import SpeculationOptions
@@ -31,7 +32,6 @@ TORCHAO_CONFIGS = (
 )
 Role = Literal["unified", "prefill", "decode"]
 TransferBackend = Literal["auto", "cuda_ipc", "nixl", "mooncake", "tcp"]
-RoutingPolicy = Literal["cache-aware", "least-load", "round-robin"]
 ToolCallParser = Literal[
     "llama3", "pythonic", "qwen", "qwen25", "hermes", "qwen3_coder", "mistral", "deepseekv3", "deepseekv31"
 ]
@@ -78,7 +78,7 @@ class ModelOptions:
 @dataclass(frozen=True)
 class RunnerOptions:
     device: str = option("auto", "A torch device type, such as `cuda` or `cpu`. `auto` takes a GPU if there is one.")
-    base_gpu_id: Index = option(0, "The index of the GPU to use.")
+    base_gpu_id: Index = option(0, "The index of the GPU to use, or of the first.")
     mem_fraction_static: Fraction | None = option(
         None, "The share of the device's memory, or of the container's limit, for weights plus KV. Default: automatic."
     )
@@ -323,6 +323,7 @@ class ServeOptions:
 
     model: ModelOptions
     runner: RunnerOptions
+    parallel: ParallelOptions
     scheduler: SchedulerOptions
     guidance: GuidanceOptions
     adapters: AdapterOptions

@@ -35,6 +35,9 @@ IMPLEMENTED = """
     constrained-json-whitespace-pattern constrained-json-disable-any-whitespace disaggregation-transfer-backend
     ssl-certfile ssl-keyfile quantization torchao-config kv-cache-dtype cpu-offload-gb enable-memory-saver
     enable-lora lora-paths max-lora-rank lora-target-modules max-loras-per-batch max-loaded-loras
+    tp-size tensor-parallel-size pp-size pipeline-parallel-size dp-size data-parallel-size ep-size ep
+    expert-parallel-size enable-dp-attention enable-two-batch-overlap tbo-token-distribution-threshold
+    load-balance-method gpu-id-step nnodes node-rank dist-init-addr nccl-init-addr dist-timeout
 """
 
 ALWAYS_ON = """
@@ -42,7 +45,7 @@ ALWAYS_ON = """
     enable-priority-scheduling disable-priority-preemption enable-return-hidden-states sleep-on-idle skip-server-warmup
     disaggregation-decode-enable-radix-cache prefill-round-robin-balance disable-outlines-disk-cache
     enable-ssl-refresh enable-weights-cpu-backup enable-multimodal enable-prefix-mm-cache disable-fast-image-processor
-    speculative-adaptive
+    speculative-adaptive enable-dp-lm-head
 """
 
 IGNORED = {
@@ -78,7 +81,7 @@ IGNORED = {
     "handoffs tune themselves": """
         num-reserved-decode-tokens=
         disaggregation-decode-extra-slots= disaggregation-decode-polling-interval= optimistic-prefill-attempts=
-        disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= load-balance-method=
+        disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp=
     """,
     "it adjusts SGLang's own diagnostics": """
         show-time-cost log-level-http= uvicorn-access-log-exclude-prefixes...
@@ -86,17 +89,16 @@ IGNORED = {
         enable-profile-cuda-graph debug-cuda-graph enable-layerwise-nvtx-marker kv-canary= kv-canary-real-data=
         kv-canary-sweep-interval= debug-tensor-dump-output-folder= debug-tensor-dump-layers... msprobe-dump-config=
     """,
-    "it tunes work on several GPUs, and a worker has one": """
-        nccl-port= dist-timeout= dist-init-addr= nccl-init-addr= gpu-id-step= enable-p2p-check pre-warm-nccl
-        pp-max-micro-batch-size= max-micro-batch-size= pp-async-batch-depth= enable-dp-attention enable-dp-lm-head
+    "it tunes SGLang's own ways of working on several GPUs": """
+        nccl-port= enable-p2p-check pre-warm-nccl pp-max-micro-batch-size= max-micro-batch-size= pp-async-batch-depth=
         enable-dp-attention-local-control-broadcast enable-attn-tp-input-scattered disable-attn-tp-gather
         dcp-comm-backend= dcp-replicate-q-proj enable-prefill-cp enable-prefill-context-parallel cp-strategy=
         prefill-cp-mode= enable-cp-decode-attn-tp enable-nccl-nvls enable-symm-mem enable-torch-symm-mem enable-mscclpp
         disable-custom-all-reduce enable-quant-communications enable-flashinfer-allreduce-fusion
         enforce-disable-flashinfer-allreduce-fusion flashinfer-allreduce-fusion-backend= enable-aiter-allreduce-fusion
-        enable-two-batch-overlap enable-single-batch-overlap tbo-token-distribution-threshold=
+        enable-single-batch-overlap
     """,
-    "experts have one kernel here, and all are on one GPU": """
+    "experts have one kernel here, and --ep-size alone decides where they are": """
         moe-a2a-backend= moe-runner-backend= moe-dense-tp-size= flashinfer-mxfp4-moe-precision= deepep-mode=
         deepep-config= deepep-dispatcher-output-dtype= fuseep-mode= ep-num-redundant-experts= ep-dispatch-algorithm=
         init-expert-location= enable-eplb eplb-algorithm= eplb-rebalance-num-iterations= enable-waterfill
@@ -159,10 +161,9 @@ IGNORED = {
 }
 
 REFUSED = {
-    "several GPUs in one worker": """
-        tp-size=1 tensor-parallel-size=1 pp-size=1 pipeline-parallel-size=1 dp-size=1 data-parallel-size=1 ep-size=1
-        ep=1 expert-parallel-size=1 attn-dp-size=1 attn-cp-size=1 attention-context-parallel-size=1 dcp-size=1
-        decode-context-parallel-size=1 moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1 nnodes=1 node-rank=0
+    "other ways to divide a model than --tp-size, --pp-size, --dp-size and --ep-size": """
+        attn-dp-size=1 attn-cp-size=1 attention-context-parallel-size=1 dcp-size=1 decode-context-parallel-size=1
+        moe-dp-size=1 moe-data-parallel-size=1 dwdp-size=1
     """,
     "calibration, and scales from a file of their own": """
         quantization-param-path= modelopt-quant=

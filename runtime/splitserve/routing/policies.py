@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
-from splitserve.options.groups import RoutingPolicy
+from splitserve.options.parallel import RoutingPolicy
 from splitserve.protocol.messages import GenerationRequest
 from splitserve.protocol.prefixes import BLOCK_TOKENS, key_ids_of, marks_of, namespace_of
 from splitserve.routing.link import EngineLink
