@@ -69,7 +69,7 @@ spec:
               rollout:
                 properties:
                   maxSurge:
-                    description: How many pods of each role are replaced at a time.
+                    description: How many workers of each role are replaced at a time.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -165,16 +165,16 @@ spec:
                 default: -1
               replicas:
                 type: integer
-                description: How many slots have a pod.
+                description: How many slots have a worker.
               readyReplicas:
                 type: integer
-                description: How many slots have a pod that serves.
+                description: How many slots have a worker that serves.
               updatedReplicas:
                 type: integer
-                description: How many slots have a pod of the requested revision.
+                description: How many slots have a worker of the requested revision.
               selector:
                 type: string
-                description: The pods' label selector, for autoscalers.
+                description: For autoscalers. It selects one pod of each worker.
               provenRevision:
                 type: string
                 description: The last revision that served in every slot.
@@ -183,6 +183,6 @@ spec:
                 description: Since when no pod has been starting or leaving.
               lastIncarnation:
                 type: integer
-                description: The highest number that has ended a pod's name.
+                description: The highest number that a whole worker has had.
             type: object
             default: {}

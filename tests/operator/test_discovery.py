@@ -26,6 +26,7 @@ class FlakyApiServer:
 
     async def handle(self, request):
         is_pods = request.path.endswith("/pods")
+        assert not is_pods or request.query["labelSelector"].endswith(",!splitserve.dev/follower")
         if is_pods and self.num_refusals:
             self.num_refusals -= 1
             return web.Response(status=503)

@@ -83,6 +83,14 @@ def test_the_plan_of_an_edit_to_one_role_is_exact_and_shows_no_value(tmp_path):
     assert apply(old, new)[0] == predicted_gpus(text)
 
 
+def test_the_plan_counts_groups_and_all_their_gpus():
+    old = service_resource(decode={"replicas": 2, "parallelism": {"tensor": 4}, "gpusPerPod": 2})
+    new = service_resource(decode={"replicas": 2, "parallelism": {"tensor": 4, "pipeline": 2}, "gpusPerPod": 4})
+    text = preview([old], [new], Settings())
+    assert "decode: restarts 2 groups, 1 at a time, for gpusPerPod, parallelism.pipeline\n" in text
+    assert predicted_gpus(text) == apply(old, new)[0] == (9, 21, 17)
+
+
 def test_the_plan_tells_of_services_that_come_go_and_are_paused():
     old = [service_resource("gone"), service_resource("held")]
     new = [service_resource("new", prefill=None), service_resource("held", decode={"replicas": 9}, paused=True)]

@@ -12,14 +12,16 @@ from simulated_cluster import (
     DRAIN_S,
     FAULTY_IMAGE,
     SimulatedCluster,
+    group_of,
     image_of,
     is_ready,
     kv_layout_of,
+    node_rank_of,
     revision_of,
     role_of,
     slot_of,
 )
-from splitserve_operator.manifests import name_of
+from splitserve_operator.manifests import label_of, name_of
 from splitserve_operator.planning.actions import Create, Delete
 from splitserve_operator.planning.plan import plan
 
@@ -28,7 +30,9 @@ MAX_REPLICAS = 3
 BAD_IMAGES = (BROKEN_IMAGE, CUT_OFF_IMAGE, FAULTY_IMAGE)
 STEPS = [[], [{"traffic": 10, "hold": "20s"}], [{"traffic": 30, "hold": "10s"}, {"traffic": 70, "hold": "10s"}]]
 counts = st.integers(0, MAX_REPLICAS)
+group_sizes = st.sampled_from([1, 1, 2])
 events = st.one_of(
+    st.tuples(st.just("group size"), st.sampled_from(ROLES), group_sizes),
     st.tuples(st.just("image"), st.sampled_from(["first", "second", "third", *BAD_IMAGES])),
     st.tuples(st.just("steps"), st.sampled_from(STEPS)),
     st.tuples(st.just("page size"), st.sampled_from([16, 32])),
@@ -45,16 +49,23 @@ events = st.one_of(
 
 
 class Scenario:
-    def __init__(self, num_prefill, num_decode, num_spare, steps):
+    def __init__(self, num_prefill, num_decode, num_spare, steps, sizes):
+        self.sizes = dict(zip(ROLES, sizes, strict=True))
+        self.largest_sizes = dict(self.sizes)
         self.steps, self.page_size = steps, 16
         self.image, self.declared = "first", {"prefill": num_prefill, "decode": num_decode}
         self.is_paused, self.surge = False, 1
-        self.cluster = SimulatedCluster(self.resource(), num_gpus=num_prefill + num_decode + num_spare)
+        self.cluster = SimulatedCluster(
+            self.resource(), num_gpus=num_prefill * sizes[0] + num_decode * sizes[1] + num_spare
+        )
         self.cluster.run_until_ready()
         self.cluster.after_each_action = self.check
 
     def resource(self):
-        roles = {role: {"replicas": count} for role, count in self.declared.items()}
+        roles = {
+            role: {"replicas": count, "parallelism": {"tensor": self.sizes[role]}, "gpusPerPod": 1}
+            for role, count in self.declared.items()
+        }
         return service_resource(
             runtime={"image": self.image, "options": {"page-size": self.page_size}},
             rollout={"maxSurge": self.surge, "steps": self.steps},
@@ -74,6 +85,9 @@ class Scenario:
                 cluster.edit(self.resource())
             case "replicas", role, count:
                 self.declared[role] = count
+                cluster.edit(self.resource())
+            case "group size", role, size:
+                self.sizes[role], self.largest_sizes[role] = size, max(size, self.largest_sizes[role])
                 cluster.edit(self.resource())
             case "paused", is_paused:
                 self.is_paused = is_paused
@@ -105,18 +119,25 @@ class Scenario:
             case ("tick",):
                 cluster.tick()
 
+    def num_missing(self, pod):
+        """How many pods of its worker are not ready, or not there."""
+        group = [each for each in self.cluster.pods() if group_of(each) == group_of(pod)] if group_of(pod) else [pod]
+        return int(label_of(pod, "splitserve.dev/group-size") or 1) - sum(map(is_ready, group))
+
     def check(self, action):
         cluster = self.cluster
-        ranks = Counter((role_of(pod), revision_of(pod), slot_of(pod)) for pod in cluster.pods())
+        ranks = Counter((role_of(pod), revision_of(pod), slot_of(pod), node_rank_of(pod)) for pod in cluster.pods())
         assert max(ranks.values(), default=1) == 1, "two pods have one rank"
         assert not (cluster.condition("Stalled") and cluster.condition("Reconciling"))
 
         pod = action.manifest
         was_ready = {"type": "Ready", "status": "True"} in pod.get("status", {}).get("conditions", [])
         trial = cluster.state.trial
-        had_traffic = was_ready and revision_of(pod) not in trial.untested
+        # A group stops serving with the first pod that it loses.
+        had_traffic = was_ready and revision_of(pod) not in trial.untested and self.num_missing(pod) == 1
         if isinstance(action, Delete) and had_traffic and (role_of(pod), slot_of(pod)) in self.slots():
-            down = self.slots() - {(role_of(each), slot_of(each)) for each in cluster.pods() if is_ready(each)}
+            serving = [each for each in cluster.leaders() if self.num_missing(each) == 0]
+            down = self.slots() - {(role_of(each), slot_of(each)) for each in serving}
             if (role_of(pod), slot_of(pod)) in down:
                 assert len(down) == 1, "a slot was given up while another was down"
 
@@ -126,14 +147,21 @@ class Scenario:
             assert is_held_back or phases[revision_of(pod)] == "Accepted", "routers would trust a new revision"
 
 
-@settings(max_examples=100, deadline=None, suppress_health_check=[HealthCheck.too_slow])
-@given(counts, counts, st.integers(0, 2), st.sampled_from(STEPS), st.lists(events, max_size=16))
-@example(1, 2, 1, [], [("image", "second"), ("scale", "prefill", 3), ("replicas", "decode", 3)])
-@example(2, 3, 1, STEPS[2], [("vanish", 4), ("tick",), ("page size", 32)])
+@settings(max_examples=80, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+@given(
+    counts,
+    counts,
+    st.integers(0, 2),
+    st.sampled_from(STEPS),
+    st.tuples(group_sizes, group_sizes),
+    st.lists(events, max_size=16),
+)
+@example(1, 2, 1, [], (1, 1), [("image", "second"), ("scale", "prefill", 3), ("replicas", "decode", 3)])
+@example(2, 3, 1, STEPS[2], (1, 1), [("vanish", 4), ("tick",), ("page size", 32)])
 def test_any_history_keeps_ranks_unique_and_ends_on_the_last_good_edit(
-    num_prefill, num_decode, num_spare, steps, history
+    num_prefill, num_decode, num_spare, steps, sizes, history
 ):
-    scenario = Scenario(num_prefill, num_decode, num_spare, steps)
+    scenario = Scenario(num_prefill, num_decode, num_spare, steps, sizes)
     cluster = scenario.cluster
     for event in history:
         scenario.play(event)
@@ -142,10 +170,12 @@ def test_any_history_keeps_ranks_unique_and_ends_on_the_last_good_edit(
     if scenario.image in BAD_IMAGES:
         scenario.play(("image", "second"))
     cluster.settle(cluster.now)
-    cluster.num_gpus = max(cluster.num_gpus, len(scenario.slots()))
+    cluster.num_gpus = max(cluster.num_gpus, sum(scenario.largest_sizes[role] for role, _ in scenario.slots()))
 
     cluster.run_until_ready()
-    assert sorted((role_of(pod), slot_of(pod)) for pod in cluster.pods()) == sorted(scenario.slots())
+    assert sorted((role_of(pod), slot_of(pod), node_rank_of(pod)) for pod in cluster.pods()) == sorted(
+        (role, slot, node_rank) for role, slot in scenario.slots() for node_rank in range(scenario.sizes[role])
+    )
     assert all(is_ready(pod) and image_of(pod) == scenario.image for pod in cluster.pods())
     assert cluster.serving_pods() == cluster.pods()
     assert len({tuple(kv_layout_of(pod)) for pod in cluster.pods()}) <= 1

@@ -172,15 +172,25 @@ def test_a_port_in_use_ends_it_before_anything_starts(up):
 
 def test_workers_split_the_cores_and_take_the_gpus_in_turn():
     shares = [
-        Machine(num_cores=16, num_gpus=2).share(index, 3, on_gpu=True, memory_fraction=None) for index in range(3)
+        Machine(num_cores=16, num_gpus=2).share(index, [1] * 3, on_gpu=True, memory_fraction=None) for index in range(3)
     ]
     assert [(each.gpu_id, each.memory_fraction, each.num_threads) for each in shares] == [
         (0, 0.4, 5),
         (1, 0.8, 5),
         (0, 0.4, 5),
     ]
-    share = Machine(num_cores=2, num_gpus=0).share(3, 4, on_gpu=True, memory_fraction=0.6)
+    share = Machine(num_cores=2, num_gpus=0).share(3, [1] * 4, on_gpu=True, memory_fraction=0.6)
     assert (share.gpu_id, share.memory_fraction, share.num_threads) == (0, 0.15, 1)
+
+
+def test_a_workers_ranks_get_a_row_of_gpus_or_all_share_one():
+    machine = Machine(num_cores=26, num_gpus=4)
+    shares = [machine.share(index, [3, 2, 8], on_gpu=True, memory_fraction=None) for index in range(3)]
+    assert [(each.gpu_id, each.gpu_id_step, each.memory_fraction, each.num_threads) for each in shares] == [
+        (0, 1, 0.8 / 9, 2),
+        (0, 1, 0.4, 2),
+        (2, 0, 0.8 / 9, 2),
+    ]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -32,6 +32,15 @@ def test_what_the_crd_refuses_is_refused_without_a_cluster_too(resource, field):
         ({"decode": {"options": {"dtype": "int3"}}}, "spec.decode.options.dtype: --dtype: 'int3' is not valid"),
         ({"prefill": {"options": {"page-size": 24}}}, "spec.prefill.options: --page-size: 24 is not a power of two"),
         ({"runtime": {"options": {"page-size": 8, "page_size": 16}}}, "is set twice"),
+        (
+            {"decode": {"parallelism": {"tensor": 6}, "gpusPerPod": 4}},
+            "spec.decode.gpusPerPod: 4 must divide the ranks that parallelism makes, 6, as these do: 1, 2, 3, 6",
+        ),
+        (
+            {"prefill": {"parallelism": {"tensor": 4, "data": 3, "attention": "data"}}},
+            "spec.prefill.parallelism: with `attention: data`: data 3 must divide tensor 4, as these do: 1, 2, 4",
+        ),
+        ({"decode": {"options": {"enable-two-batch-overlap": True}}}, "spec.decode.options: --enable-two-batch"),
         ({"decode": {"pod": {"env": [{"value": "1"}]}}}, "spec.decode.pod.env[0].name: is required"),
         ({"decode": {"pod": {"env": [{"name": "A", "value": 1}]}}}, "env[0].value: must be a string"),
         ({"decode": {"pod": {"env": [{"name": "A", "vaule": "1"}]}}}, "env[0].vaule: unknown field; did you mean"),
@@ -44,7 +53,12 @@ def test_a_refusal_says_what_to_change(sections, expected):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["port", "--host", "model", "model_path", "disaggregation-mode", "replica-slot", "cluster-secret-file"]
+    "spelling",
+    [
+        *("port", "--host", "model", "model_path", "disaggregation-mode", "replica-slot", "cluster-secret-file"),
+        *("tp", "tensor-parallel-size", "pp-size", "dp-size", "ep", "enable-dp-attention", "nnodes", "node-rank"),
+        *("nccl-init-addr", "gpu-id-step", "base-gpu-id"),
+    ],
 )
 def test_flags_that_the_operator_owns_are_refused_in_every_spelling(spelling):
     assert f"options.{spelling}: cannot be set here" in refusal(service_resource(decode={"options": {spelling: "1"}}))

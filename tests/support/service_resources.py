@@ -34,6 +34,7 @@ AGAINST_THE_SCHEMA = {
     "unquoted revision": (service_resource(model={"uri": "hf://a/b", "revision": 1234567}), "spec.model.revision"),
     "negative count": (service_resource(decode={"replicas": -1}), "spec.decode.replicas"),
     "quoted count": (service_resource(decode={"replicas": "2"}), "spec.decode.replicas"),
+    "no rank": (service_resource(decode={"parallelism": {"tensor": 0}}), "spec.decode.parallelism.tensor"),
     "no router": (service_resource(router={"replicas": 0}), "spec.router.replicas"),
     "unknown policy": (service_resource(router={"policy": "random"}), "spec.router.policy"),
     "deadline with no unit": (service_resource(rollout={"progressDeadline": "30"}), "spec.rollout.progressDeadline"),

@@ -31,7 +31,15 @@ def role_of(pod):
 
 
 def slot_of(pod):
-    return int(label_of(pod, "splitserve.dev/dp-rank"))
+    return int(label_of(pod, "splitserve.dev/slot"))
+
+
+def node_rank_of(pod):
+    return int(label_of(pod, "splitserve.dev/node-rank"))
+
+
+def group_of(pod):
+    return label_of(pod, "splitserve.dev/group")
 
 
 def revision_of(pod):
@@ -121,6 +129,9 @@ class SimulatedCluster(MemoryCluster):
         roles = (role,) if role else ("prefill", "decode")
         return [pod for pod in self.of_kind("Pod") if not is_terminating(pod) and role_of(pod) in roles]
 
+    def leaders(self, role=None):
+        return [pod for pod in self.pods(role) if node_rank_of(pod) == 0]
+
     def names(self, role=None):
         return sorted(map(name_of, self.pods(role)))
 
@@ -177,7 +188,8 @@ class SimulatedCluster(MemoryCluster):
         for pod in self.of_kind("Pod"):
             if is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], self.now) >= 0:
                 del self.objects["Pod", name_of(pod)]
-        for pod in self.pods():
+        # Like the real scheduler, it knows nothing of groups: those that are made together get their nodes in turns.
+        for pod in sorted(self.pods(), key=lambda pod: (pod["metadata"]["creationTimestamp"], node_rank_of(pod))):
             if self._holds_gpu(pod):
                 self._start(pod)
             elif pod["status"].get("phase") != "Failed":
@@ -209,5 +221,12 @@ class SimulatedCluster(MemoryCluster):
         if image == BROKEN_IMAGE:
             state = {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}
             pod["status"]["containerStatuses"] = [{"name": "splitserve", "image": image, "state": state}]
-        elif seconds_since(scheduled["lastTransitionTime"], self.now) >= self.load_s:
-            pod["status"] = {"phase": "Running", "conditions": [scheduled, {"type": "Ready", "status": "True"}]}
+        elif self._has_loaded(pod):
+            group = [each for each in self.pods() if group_of(each) == group_of(pod)] if group_of(pod) else [pod]
+            is_whole = sum(map(self._has_loaded, group)) == int(label_of(pod, "splitserve.dev/group-size") or 1)
+            ready = [{"type": "Ready", "status": "True"}] if is_whole else []
+            pod["status"] = {"phase": "Running", "conditions": [scheduled, *ready]}
+
+    def _has_loaded(self, pod):
+        since = condition_of(pod, "PodScheduled").get("lastTransitionTime")
+        return self._holds_gpu(pod) and seconds_since(since, self.now) >= self.load_s

@@ -216,6 +216,42 @@ spec:
                     minimum: 0
                     type: integer
                     description: Copied to the role's PodSet whenever it changes. Without it, a new PodSet starts at 1.
+                  parallelism:
+                    properties:
+                      tensor:
+                        description: The ranks that divide each layer.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        description: The stages that the layers are dealt to.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        description: The engines in a worker, each with its own requests and DP rank.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      attention:
+                        description: With `data`, the engines are made out of the `tensor` ranks, and add none.
+                        enum: &id002
+                        - tensor
+                        - data
+                        type: string
+                      experts:
+                        description: Whether each of the `tensor` ranks has a slice of all experts, or some whole.
+                        enum: &id003
+                        - sliced
+                        - whole
+                        type: string
+                    type: object
+                    description: How a worker spreads over several GPUs.
+                  gpusPerPod:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'The ranks in each pod, also on CPUs. Default: all. Fewer make a worker a group of pods.'
                   options:
                     description: Flags for this role alone. They win over runtime.options.
                     type: object
@@ -273,7 +309,7 @@ spec:
                         description: Labels to add.
                         maxProperties: 64
                         type: object
-                        x-kubernetes-validations: &id002
+                        x-kubernetes-validations: &id004
                         - message: keys under splitserve.dev/ belong to the operator
                           rule: self.all(key, !key.startsWith('splitserve.dev/'))
                         additionalProperties:
@@ -321,7 +357,7 @@ spec:
                         description: An HPA or KEDA drives the PodSet.
                         type: boolean
                       queuedTokens:
-                        description: The prompt tokens that should wait at each worker, on average.
+                        description: The prompt tokens that should wait at each engine, on average.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -344,6 +380,38 @@ spec:
                     minimum: 0
                     type: integer
                     description: Copied to the role's PodSet whenever it changes. Without it, a new PodSet starts at 1.
+                  parallelism:
+                    properties:
+                      tensor:
+                        description: The ranks that divide each layer.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        description: The stages that the layers are dealt to.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      data:
+                        description: The engines in a worker, each with its own requests and DP rank.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      attention:
+                        description: With `data`, the engines are made out of the `tensor` ranks, and add none.
+                        enum: *id002
+                        type: string
+                      experts:
+                        description: Whether each of the `tensor` ranks has a slice of all experts, or some whole.
+                        enum: *id003
+                        type: string
+                    type: object
+                    description: How a worker spreads over several GPUs.
+                  gpusPerPod:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'The ranks in each pod, also on CPUs. Default: all. Fewer make a worker a group of pods.'
                   options:
                     description: Flags for this role alone. They win over runtime.options.
                     type: object
@@ -401,7 +469,7 @@ spec:
                         description: Labels to add.
                         maxProperties: 64
                         type: object
-                        x-kubernetes-validations: *id002
+                        x-kubernetes-validations: *id004
                         additionalProperties:
                           type: string
                       annotations:
@@ -447,7 +515,7 @@ spec:
                         description: An HPA or KEDA drives the PodSet.
                         type: boolean
                       kvUsage:
-                        description: The share of each worker's KV pool that requests should need, on average.
+                        description: The share of each engine's KV pool that requests should need, on average.
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
@@ -562,7 +630,7 @@ spec:
                         description: Labels to add.
                         maxProperties: 64
                         type: object
-                        x-kubernetes-validations: *id002
+                        x-kubernetes-validations: *id004
                         additionalProperties:
                           type: string
                       annotations:
@@ -589,7 +657,7 @@ spec:
               rollout:
                 properties:
                   maxSurge:
-                    description: How many pods of each role are replaced at a time.
+                    description: How many workers of each role are replaced at a time.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -673,6 +741,11 @@ spec:
                     minLength: 1
                     type: string
                     description: The Kueue LocalQueue that admits the workers.
+                  groupTopologyKey:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A label of nodes, such as a rack's. The pods of a group run where it has one value.
                 type: object
                 description: How workers get their nodes.
               network:
@@ -794,7 +867,7 @@ spec:
               prefill:
                 properties:
                   replicas:
-                    description: How many pods there should be.
+                    description: How many there should be. A group of pods counts as one.
                     type: integer
                   readyReplicas:
                     description: How many serve, of any revision.
@@ -803,9 +876,9 @@ spec:
                     description: How many are of the requested revision.
                     type: integer
                   summary:
-                    description: Ready and wanted pods, as in 1/2.
+                    description: Ready and wanted ones, as in 1/2.
                     type: string
-                required: &id003
+                required: &id005
                 - replicas
                 - readyReplicas
                 - updatedReplicas
@@ -814,7 +887,7 @@ spec:
               decode:
                 properties:
                   replicas:
-                    description: How many pods there should be.
+                    description: How many there should be. A group of pods counts as one.
                     type: integer
                   readyReplicas:
                     description: How many serve, of any revision.
@@ -823,14 +896,14 @@ spec:
                     description: How many are of the requested revision.
                     type: integer
                   summary:
-                    description: Ready and wanted pods, as in 1/2.
+                    description: Ready and wanted ones, as in 1/2.
                     type: string
-                required: *id003
+                required: *id005
                 type: object
               router:
                 properties:
                   replicas:
-                    description: How many pods there should be.
+                    description: How many there should be. A group of pods counts as one.
                     type: integer
                   readyReplicas:
                     description: How many serve, of any revision.
@@ -839,9 +912,9 @@ spec:
                     description: How many are of the requested revision.
                     type: integer
                   summary:
-                    description: Ready and wanted pods, as in 1/2.
+                    description: Ready and wanted ones, as in 1/2.
                     type: string
-                required: *id003
+                required: *id005
                 type: object
               revisions:
                 description: Those that are requested or still have pods.

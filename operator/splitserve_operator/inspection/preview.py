@@ -65,14 +65,15 @@ def _compare_role(role: WorkerRole, old: Service | None, new: Service | None) ->
     old, new = (each if each and role in each.spec.roles else None for each in (old, new))
     num_before = _count(role, old, default=1)
     num_after = _count(role, new, default=num_before if old else 1)
-    old_size, new_size = _gpus_per_pod(role, old), _gpus_per_pod(role, new)
+    old_size, new_size = _gpus_per_worker(role, old), _gpus_per_worker(role, new)
+    old_noun, new_noun = ("group" if each and each.spec.shape_of(role).is_group else "pod" for each in (old, new))
     before, after, num_kept = num_before * old_size, num_after * new_size, min(num_before, num_after)
-    verb = "adds" if num_after > num_before else "removes"
-    parts = [f"{verb} {_pods(abs(num_after - num_before))}"] if num_after != num_before else []
+    verb, noun = ("adds", new_noun) if num_after > num_before else ("removes", old_noun)
+    parts = [f"{verb} {_counted(abs(num_after - num_before), noun)}"] if num_after != num_before else []
     peak = max(before, after)
     if old and new and num_kept and (fields := list(_differences(intent_of(old, role), intent_of(new, role)))):
         surge = min(new.spec.rollout.max_surge, num_kept)
-        parts.insert(0, f"restarts {_pods(num_kept)}, {surge} at a time, for {', '.join(fields)}")
+        parts.insert(0, f"restarts {_counted(num_kept, old_noun)}, {surge} at a time, for {', '.join(fields)}")
         max_pods = num_after + new.spec.rollout.max_surge
         mixes = ((min(num_before, max_pods - num_new), num_new) for num_new in range(num_after + 1))
         peak = max(peak, *(num_old * old_size + num_new * new_size for num_old, num_new in mixes))
@@ -97,7 +98,7 @@ def _router_change(old: Service, new: Service) -> str:
     )
     parts = ["restarts, with no stream cut"] if before["template"] != after["template"] else []
     if before["replicas"] != after["replicas"]:
-        parts.append(f"goes from {before['replicas']} to {_pods(after['replicas'])}")
+        parts.append(f"goes from {before['replicas']} to {_counted(after['replicas'], 'pod')}")
     return f"router: {'; '.join(parts) or 'unchanged'}"
 
 
@@ -125,9 +126,12 @@ def _ceiling(role: WorkerRole, service: Service) -> int | None:
     return scaling.max if scaling else None
 
 
-def _gpus_per_pod(role: WorkerRole, service: Service | None) -> int:
-    container = worker_template(service, role)["spec"]["containers"][0] if service else {}
-    return int(parse_quantity(dig(container, "resources", "limits", GPU_RESOURCE, default=0)))
+def _gpus_per_worker(role: WorkerRole, service: Service | None) -> int:
+    if service is None:
+        return 0
+    container = worker_template(service, role)["spec"]["containers"][0]
+    per_pod = int(parse_quantity(dig(container, "resources", "limits", GPU_RESOURCE, default=0)))
+    return per_pod * service.spec.shape_of(role).num_pods
 
 
 def _describe(gpus: Gpus) -> str:
@@ -139,8 +143,8 @@ def _sum(first: Gpus, second: Gpus) -> Gpus:
     return Gpus(*(one + other for one, other in zip(first, second, strict=True)))
 
 
-def _pods(count: int) -> str:
-    return f"{count} pod{'' if count == 1 else 's'}"
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _key(resource: Manifest) -> str:

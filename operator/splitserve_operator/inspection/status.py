@@ -7,7 +7,9 @@ from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL, ROLE_LABE
 from splitserve_operator.controller.api import Api
 from splitserve_operator.controller.observe import events_that_explain, list_parts
 from splitserve_operator.manifests import Manifest, condition_of, dig, is_terminating, label_of, name_of
+from splitserve_operator.objects.groups import DP_SIZE_LABEL, GROUP_SIZE_LABEL, NODE_RANK_LABEL, size_label
 from splitserve_operator.planning.problems import diagnose
+from splitserve_operator.planning.workers import number_label
 
 
 def find_services(api: Api, namespace: str, name: str | None) -> list[Manifest]:
@@ -62,5 +64,9 @@ def _row(pod: Manifest, events: Sequence[Manifest]) -> tuple[str, ...]:
         state = f"{problem.reason}: {problem.message.removeprefix(f'pod {name_of(pod)} ')}"
     else:
         state = "ready" if condition_of(pod, "Ready").get("status") == "True" else "starting"
-    labels = (label_of(pod, label) or "-" for label in (ROLE_LABEL, DP_RANK_LABEL, REVISION_LABEL))
-    return name_of(pod), *labels, dig(pod, "spec", "nodeName", default="-"), state
+    role, rank, revision = (label_of(pod, label) or "-" for label in (ROLE_LABEL, DP_RANK_LABEL, REVISION_LABEL))
+    if (dp_size := size_label(pod, DP_SIZE_LABEL)) > 1:
+        rank += f"-{number_label(pod, DP_RANK_LABEL) + dp_size - 1}"
+    if size_label(pod, GROUP_SIZE_LABEL) > 1:
+        role += "/follower" if number_label(pod, NODE_RANK_LABEL) else "/leader"
+    return name_of(pod), role, rank, revision, dig(pod, "spec", "nodeName", default="-"), state

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -13,12 +13,13 @@ from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.local.machine import Machine, claim_port
 from splitserve_operator.local.process import Process
 from splitserve_operator.manifests import Manifest, label_of
+from splitserve_operator.objects.groups import GROUP_LABEL, NODE_RANK_LABEL
 from splitserve_operator.objects.router import state_in
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
 from splitserve_operator.objects.workers import SLOT_LABEL, adapter_sources
 from splitserve_operator.resource.options import PATH_OPTIONS, router_options
-from splitserve_operator.resource.spec import ServiceSpec
+from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 
 
 class Launcher:
@@ -27,7 +28,11 @@ class Launcher:
         self._spec = spec
         self._machine = machine
         self._folder = state_folder
-        self._labels = [_label(pod) for pod in cluster.of_kind("Pod")]
+        self._shapes = {
+            _slot_name(pod): spec.shape_of(cast(WorkerRole, label_of(pod, ROLE_LABEL)))
+            for pod in cluster.of_kind("Pod")
+        }
+        self._meetings: dict[str, tuple[str, int]] = {}  # by slot: its latest group, and the port where that meets
         (secret,) = cluster.of_kind("Secret")
         for key, value in secret["stringData"].items():
             (state_folder / key).write_text(value)
@@ -37,11 +42,11 @@ class Launcher:
 
     def start_worker(self, pod: Manifest) -> Process:
         container, port = pod["spec"]["containers"][0], claim_port()
-        flags = _flags_of(container)
+        flags, slot, node_rank = _flags_of(container), _slot_name(pod), int(label_of(pod, NODE_RANK_LABEL))
         on_gpu = flags["device"] == "cuda"
         share = self._machine.share(
-            self._labels.index(_label(pod)),
-            len(self._labels),
+            list(self._shapes).index(slot),
+            [shape.num_ranks for shape in self._shapes.values()],
             on_gpu=on_gpu,
             memory_fraction=float(flags.get("mem-fraction-static", 0)),
         )
@@ -54,14 +59,18 @@ class Launcher:
             "cluster-secret-file": str(self._folder / CLUSTER_SECRET_KEY),
             "api-key-file": str(self._folder / WORKER_API_KEY),
             "device": "auto" if on_gpu else "cpu",
-            "base-gpu-id": share.gpu_id,
+            "base-gpu-id": share.gpu_id + node_rank * self._shapes[slot].ranks_per_pod * share.gpu_id_step,
+            "gpu-id-step": share.gpu_id_step,
             "mem-fraction-static": share.memory_fraction,
         }
+        if group := label_of(pod, GROUP_LABEL):
+            flags["dist-init-addr"] = f"127.0.0.1:{self._meeting_port(slot, group)}"
         for part, weights in self._spec.model.parts.items():
             flags[PATH_OPTIONS[part].replace("_", "-")] = weights.uri if weights.scheme == "s3" else weights.location
         role_spec = getattr(self._spec, label_of(pod, ROLE_LABEL))
         env = _environment(role_spec.pod.env, share.num_threads)
-        return Process(_label(pod), ["serve", *to_argv(ServeOptions, flags)], env, port, self._folder)
+        label = f"{slot}.{node_rank}" if node_rank else slot
+        return Process(label, ["serve", *to_argv(ServeOptions, flags)], env, port, self._folder)
 
     def start_router(self, port: int) -> Process:
         argv = [
@@ -82,6 +91,11 @@ class Launcher:
         draft.write_bytes(msgspec.json.encode(state))
         draft.replace(self._folder / SERVICE_STATE_KEY)
 
+    def _meeting_port(self, slot: str, group: str) -> int:
+        if slot not in self._meetings or self._meetings[slot][0] != group:
+            self._meetings[slot] = group, claim_port()
+        return self._meetings[slot][1]
+
 
 def fields_without_effect(spec: ServiceSpec) -> list[str]:
     """What the resource sets that only a cluster can honour."""
@@ -93,7 +107,7 @@ def fields_without_effect(spec: ServiceSpec) -> list[str]:
         "prefill": {"autoscaling"},
         "decode": {"autoscaling"},
         "idle": {"after"},
-        "scheduling": {"queue"},
+        "scheduling": {"queue", "groupTopologyKey"},
         "network": {"isolate", "gatewayRef", "rdma"},
         "monitoring": {"podMonitor"},
     }
@@ -107,7 +121,7 @@ def fields_without_effect(spec: ServiceSpec) -> list[str]:
     return fields
 
 
-def _label(pod: Manifest) -> str:
+def _slot_name(pod: Manifest) -> str:
     return f"{label_of(pod, ROLE_LABEL)}-{label_of(pod, SLOT_LABEL)}"
 
 

@@ -4,6 +4,8 @@ import os
 import shutil
 import socket
 import subprocess
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.errors import StartupError
@@ -15,8 +17,11 @@ _GPU_MEMORY_FRACTION = 0.8
 
 @dataclass(frozen=True)
 class Share:
+    """Of each rank of one worker."""
+
     num_threads: int
-    gpu_id: int
+    gpu_id: int  # of the first
+    gpu_id_step: int
     memory_fraction: float
 
 
@@ -30,12 +35,24 @@ class Machine:
         num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return cls(num_cores, _count_gpus())
 
-    def share(self, index: int, num_workers: int, *, on_gpu: bool, memory_fraction: float | None) -> Share:
-        """Workers take the GPUs in turn, and those on one device split its memory evenly."""
-        num_devices = self.num_gpus if on_gpu and self.num_gpus else 1
-        num_sharers = len(range(index % num_devices, num_workers, num_devices))
+    def share(self, index: int, sizes: Sequence[int], *, on_gpu: bool, memory_fraction: float | None) -> Share:
+        """`sizes` has each worker's number of ranks. Those on one device split its memory evenly."""
+        devices = _deal(sizes, self.num_gpus if on_gpu and self.num_gpus else 1)
+        num_sharers, own = Counter(device for each in devices for device in each), devices[index]
         whole = memory_fraction or (_GPU_MEMORY_FRACTION if on_gpu and self.num_gpus else _CPU_MEMORY_FRACTION)
-        return Share(max(1, self.num_cores // num_workers), index % num_devices, whole / num_sharers)
+        step = int(len(set(own)) == len(own))
+        return Share(max(1, self.num_cores // sum(sizes)), own[0], step, whole / max(num_sharers[each] for each in own))
+
+
+def _deal(sizes: Sequence[int], num_devices: int) -> list[list[int]]:
+    """Workers take the devices in turn, a row of them each. One with more ranks than there are devices takes one."""
+    devices, first = [], 0
+    for size in sizes:
+        width = size if size <= num_devices else 1
+        first = first if first + width <= num_devices else 0
+        devices.append([first + rank % width for rank in range(size)])
+        first += width
+    return devices
 
 
 def claim_port(port: int = 0) -> int:

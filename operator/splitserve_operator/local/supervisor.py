@@ -6,10 +6,12 @@ from datetime import UTC, datetime
 import httpx
 
 from splitserve.errors import StartupError
+from splitserve.protocol.service import FOLLOWER_LABEL
 from splitserve_operator.local.cluster import MemoryCluster
 from splitserve_operator.local.launcher import Launcher
 from splitserve_operator.local.process import Process, say
-from splitserve_operator.manifests import Manifest, name_of
+from splitserve_operator.manifests import Manifest, label_of, name_of
+from splitserve_operator.objects.groups import DP_SIZE_LABEL, size_label
 from splitserve_operator.planning.rollout import REPLACEMENT_BACKOFF_S
 
 
@@ -35,7 +37,8 @@ class Supervisor:
         if self.router.has_ended and time.monotonic() - self.router.started_s >= REPLACEMENT_BACKOFF_S:
             self.router = self._launcher.start_router(self._port)
         self._follow_plan()
-        urls = [worker.url for worker in self._workers.values() if not worker.has_ended]
+        leaders = (self._workers[name_of(pod)] for pod in self._leaders())
+        urls = [leader.url for leader in leaders if not leader.has_ended]
         if urls != self._published_urls:
             self._launcher.publish(urls)
             self._published_urls = urls
@@ -56,6 +59,9 @@ class Supervisor:
 
     def _running(self) -> list[Process]:
         return [process for process in (self.router, *self._workers.values()) if not process.has_ended]
+
+    def _leaders(self) -> list[Manifest]:
+        return [pod for pod in self._cluster.of_kind("Pod") if not label_of(pod, FOLLOWER_LABEL)]
 
     def _follow_plan(self) -> None:
         if self._workers and all(worker.is_ready for worker in self._workers.values()):
@@ -78,7 +84,8 @@ class Supervisor:
             known = self._http.get(f"{self.router.url}/workers").json()["workers"]
         except httpx.TransportError:
             return False
-        return sum(worker["state"] == "ready" for worker in known) == len(self._workers)
+        num_engines = sum(size_label(pod, DP_SIZE_LABEL) for pod in self._leaders())
+        return sum(engine["state"] == "ready" for engine in known) == num_engines
 
 
 def _pod_status(worker: Process) -> Manifest:

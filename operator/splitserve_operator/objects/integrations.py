@@ -2,6 +2,7 @@
 
 from splitserve.protocol.service import HTTP_PORT_NAME, REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
 from splitserve_operator.manifests import Manifest
+from splitserve_operator.objects.groups import IS_LEADER
 from splitserve_operator.objects.guards import WORKERS, workers_selector
 from splitserve_operator.objects.router import ROUTER, service_port
 from splitserve_operator.objects.service import Service, part_name, selector_for
@@ -16,7 +17,7 @@ def integration_objects(service: Service) -> list[Manifest]:
         tls = {"scheme": "https", "tlsConfig": {"insecureSkipVerify": True}}
         routers = {"matchLabels": selector_for(service.name, ROUTER)}
         objects += [
-            _monitor(service, WORKERS, workers_selector(service), {}, monitoring.labels),
+            _monitor(service, WORKERS, workers_selector(service.name, IS_LEADER), {}, monitoring.labels),
             _monitor(service, ROUTER, routers, tls if service.spec.router.tls_secret_ref else {}, monitoring.labels),
         ]
     return objects

@@ -7,8 +7,18 @@ from typing import Any
 
 from splitserve.options import ServeOptions, from_mapping, to_argv
 from splitserve.options.adapters import AdapterSource
-from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL
-from splitserve_operator.manifests import GROUP, KUEUE_GROUP, Manifest, dig, digest, label_of, name_of
+from splitserve.protocol.service import DP_RANK_LABEL, HTTP_PORT_NAME, REVISION_LABEL
+from splitserve_operator.manifests import GROUP, Manifest, dig, digest, label_of, name_of
+from splitserve_operator.objects.groups import (
+    DP_SIZE_LABEL,
+    GROUP_SIZE_LABEL,
+    NODE_RANK_LABEL,
+    QUEUE_LABEL,
+    RENDEZVOUS_PORT,
+    join_group,
+    rendezvous_host,
+    size_label,
+)
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, SECRET_UID_ANNOTATION, WORKER_API_KEY
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
@@ -34,6 +44,7 @@ _PORT_FLAGS = {
     "bootstrap": "disaggregation-bootstrap-port",
     "move": "move-port",
 }
+_TOPOLOGY_KEY = "groupTopologyKey"  # in a ControllerRevision's data
 
 
 def intent_of(service: Service, role: WorkerRole) -> Manifest:
@@ -41,11 +52,17 @@ def intent_of(service: Service, role: WorkerRole) -> Manifest:
 
     The operator's defaults and the way it renders a pod are left out, so upgrading it restarts no worker.
     """
-    spec = service.spec
+    spec, shape = service.spec, service.spec.shape_of(role)
     # Only when set, so that they change the hash of no service without them.
     rare = {
         "network": spec.network.rdma and {"rdma": spec.network.rdma.to_json()},
-        "scheduling": spec.scheduling.to_json(),
+        "scheduling": {
+            field: value
+            for field, value in spec.scheduling.to_json().items()
+            if shape.is_group or field != _TOPOLOGY_KEY
+        },
+        "parallelism": spec.roles[role].parallelism.to_json(),
+        "gpusPerPod": shape.is_group and shape.ranks_per_pod,
     }
     return {
         "model": {field: value for field, value in spec.model.to_json().items() if field != "adapters"},
@@ -90,6 +107,8 @@ def controller_revision(
     labels = labels_for(service.name, role) | {REVISION_LABEL: revision}
     data = {"version": 1, "template": worker_template(service, role, commits)}
     data |= {COMMIT_KEYS[part]: commit for part, commit in commits.items()}
+    if service.spec.shape_of(role).is_group and (key := service.spec.scheduling.group_topology_key):
+        data[_TOPOLOGY_KEY] = key
     return owned_object(owner, "ControllerRevision", f"{name_of(owner)}-{revision}", labels, revision=number, data=data)
 
 
@@ -97,33 +116,59 @@ def commits_of(revision: Manifest | None) -> dict[Part, str]:
     return {part: commit for part, key in COMMIT_KEYS.items() if (commit := dig(revision, "data", key))}
 
 
-def worker_pod(owner: Manifest, revision: Manifest, *, slot: int, incarnation: int, secret_uid: str) -> Manifest:
-    """The frozen template, plus all that differs from one pod to the next."""
-    template = copy.deepcopy(revision["data"]["template"])
-    template["spec"]["containers"][0]["args"] += to_argv(ServeOptions, {"replica_slot": slot})
+def worker_pods(owner: Manifest, revision: Manifest, *, slot: int, incarnation: int, secret_uid: str) -> list[Manifest]:
+    """One worker's, by node rank: the frozen template, plus all that differs from one pod to the next."""
     name = f"{name_of(revision)}-{slot}-{incarnation}"
-    if template["spec"].get("hostNetwork"):
-        _take_host_ports(template, int(digest([owner["metadata"]["namespace"], name]), 16))
-    labels = template["metadata"]["labels"] | {
+    labels = {
         REVISION_LABEL: label_of(revision, REVISION_LABEL),
         SLOT_LABEL: str(slot),
-        DP_RANK_LABEL: str(slot),
+        DP_RANK_LABEL: str(slot * size_label(revision, DP_SIZE_LABEL)),
         INCARNATION_LABEL: str(incarnation),
     }
-    pod = owned_object(owner, "Pod", name, labels, spec=template["spec"])
-    pod["metadata"]["annotations"] = template["metadata"]["annotations"] | {SECRET_UID_ANNOTATION: secret_uid}
-    return pod
+    pods = []
+    for node_rank in range(size_label(revision, GROUP_SIZE_LABEL)):
+        template = copy.deepcopy(revision["data"]["template"])
+        own_labels = template["metadata"]["labels"] | labels | {NODE_RANK_LABEL: str(node_rank)}
+        pod = owned_object(
+            owner, "Pod", f"{name}-{node_rank}" if node_rank else name, own_labels, spec=template["spec"]
+        )
+        pod["metadata"]["annotations"] = template["metadata"]["annotations"] | {SECRET_UID_ANNOTATION: secret_uid}
+        pod["spec"]["containers"][0]["args"] += to_argv(ServeOptions, {"replica_slot": slot})
+        if node_rank:
+            _keep_only_http_port(pod)
+        if pod["spec"].get("hostNetwork"):
+            _take_host_ports(pod)
+        pods.append(pod)
+    if len(pods) > 1:
+        _connect(pods, revision["data"].get(_TOPOLOGY_KEY))
+    return pods
 
 
-def _take_host_ports(template: Manifest, draw: int) -> None:
-    """Each pod draws its own. The scheduler sees them, and a pod whose draw is taken is replaced by another."""
-    container = template["spec"]["containers"][0]
+def _connect(pods: list[Manifest], topology_key: str | None) -> None:
+    ports = {port["name"]: port["containerPort"] for port in pods[0]["spec"]["containers"][0]["ports"]}
+    for node_rank, pod in enumerate(pods):
+        join_group(pod, name_of(pods[0]), topology_key)
+        options = {"node_rank": node_rank, "dist_init_addr": f"{rendezvous_host(pod)}:{ports['rendezvous']}"}
+        pod["spec"]["containers"][0]["args"] += to_argv(ServeOptions, options)
+
+
+def _keep_only_http_port(follower: Manifest) -> None:
+    container = follower["spec"]["containers"][0]
+    container["ports"] = [port for port in container["ports"] if port["name"] == HTTP_PORT_NAME]
+    follower["metadata"]["labels"].pop(BOOTSTRAP_PORT_LABEL, None)
+    follower["metadata"]["annotations"].pop(BOOTSTRAP_PORT_ANNOTATION, None)
+
+
+def _take_host_ports(pod: Manifest) -> None:
+    """Each pod draws its own. The scheduler sees them, and a worker whose draw is taken is replaced by another."""
+    container, draw = pod["spec"]["containers"][0], int(digest([pod["metadata"]["namespace"], name_of(pod)]), 16)
     for number, port in enumerate(container["ports"], start=_HOST_PORTS[draw % len(_HOST_PORTS)]):
-        flag = f"--{_PORT_FLAGS[port['name']]}="
-        container["args"] = [f"{flag}{number}" if word.startswith(flag) else word for word in container["args"]]
         port["containerPort"] = port["hostPort"] = number
+        if port["name"] in _PORT_FLAGS:
+            flag = f"--{_PORT_FLAGS[port['name']]}="
+            container["args"] = [f"{flag}{number}" if word.startswith(flag) else word for word in container["args"]]
         if port["name"] == "bootstrap":
-            _publish_bootstrap_port(template, number)
+            _publish_bootstrap_port(pod, number)
 
 
 def _publish_bootstrap_port(template: Manifest, port: int) -> None:
@@ -134,6 +179,7 @@ def _publish_bootstrap_port(template: Manifest, port: int) -> None:
 def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, str] | None = None) -> Manifest:
     """`commits` are what branches and tags stood for when the rollout began."""
     model, on_gpu, overrides = service.spec.model, service.accelerator == "gpu", service.spec.roles[role].pod
+    shape = service.spec.shape_of(role)
     options: dict[str, Any] = {}
     mounts: list[Mount] = []
     for part, weights in model.parts.items():
@@ -145,6 +191,8 @@ def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, s
     if model.cache:
         claim = {"persistentVolumeClaim": {"claimName": model.cache.claim_name}}
         mounts.append(Mount("cache", "/cache", claim, read_only=False))
+    if shape.num_ranks > 1:  # NCCL needs more than a container's 64 MB
+        mounts.append(Mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}}, read_only=False))
     options |= {
         "served_model_name": service.served_model_name,
         "device": "cuda" if on_gpu else "cpu",
@@ -161,20 +209,24 @@ def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, s
         options["disaggregation_bootstrap_port"] = ports["bootstrap"] = BOOTSTRAP_PORT
     else:
         options["move_port"] = ports["move"] = BOOTSTRAP_PORT
+    if shape.is_group:
+        ports["rendezvous"] = RENDEZVOUS_PORT
     rdma, queue, account = service.spec.network.rdma, service.spec.scheduling.queue, overrides.service_account_name
     if rdma and rdma.required:
         options["disaggregation_transfer_backend"] = "nixl"
     options |= role_options(service.spec, role)
+    sizes = {GROUP_SIZE_LABEL: shape.num_pods, DP_SIZE_LABEL: shape.num_engines}
     workload = Workload(
         role=role,
-        argv=["serve", *to_argv(ServeOptions, options)],
-        drain_timeout_s=from_mapping(ServeOptions, options).http.drain_timeout,
+        argv=["serve", *to_argv(ServeOptions, options | shape.options)],
+        drain_timeout_s=from_mapping(ServeOptions, options | shape.sizes).http.drain_timeout,
         mounts=mounts,
         ports=ports,
-        limits={GPU_RESOURCE: 1} if on_gpu else {},
+        limits={GPU_RESOURCE: shape.ranks_per_pod} if on_gpu else {},
         tolerations=[{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}] if on_gpu else [],
         env=[_authority_variable(model.secret_ref.name)] if model.secret_ref else [],
-        labels={f"{KUEUE_GROUP}/queue-name": queue} if queue else {},
+        labels={label: str(size) for label, size in sizes.items() if size > 1}
+        | ({QUEUE_LABEL: queue} if queue else {}),
         container_fields={"envFrom": [{"secretRef": model.secret_ref.to_json()}] if model.secret_ref else []},
         pod_fields={"serviceAccountName": account} if account else {"automountServiceAccountToken": False},
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from splitserve.protocol.service import ROLE_LABEL, ServiceState
 from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, name_of
+from splitserve_operator.objects.guards import workers_budget
 from splitserve_operator.objects.router import state_in, state_map
 from splitserve_operator.objects.service import Service, secret_name
 from splitserve_operator.objects.workers import revision_of
@@ -72,7 +73,12 @@ def plan(resource: Manifest, observed: Observed, settings: Settings) -> Plan:
             is_idle=standing.is_idle,
             adapters=declared_adapters(told.adapters, in_force, rollouts),
         )
-        actions = [*converge(state_map(resource, state), config_map), *actions]
+        budget = workers_budget(resource, [size for rollout in rollouts for size in rollout.sizes_to_protect])
+        actions = [
+            *converge(state_map(resource, state), config_map),
+            *converge(budget, observed.child(resource, budget["kind"], name_of(budget))),
+            *actions,
+        ]
         actions += _move_pods(rollouts, observed, actions, may_make_room=not (is_paused or trial.has_failed_probe))
     idle = standing.has_served and is_idle(resource, standing.idle_rule, observed, was_idle=standing.is_idle)
     is_autoscaled = any(rollout.autoscaling and not rollout.autoscaling.external for rollout in rollouts)

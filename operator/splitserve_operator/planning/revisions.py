@@ -47,7 +47,7 @@ class _Pin:
     def keeps(self, pod: Manifest) -> bool:
         if pod is not self.resolver:
             return False
-        resolver = Worker(pod, None)
+        resolver = Worker([pod])
         return bool(self.commit) or not resolver.is_dead or resolver.age_s(self._observed.now) < REPLACEMENT_BACKOFF_S
 
 
@@ -108,5 +108,5 @@ class Revisions:
             # Freezing protects workers that serve. It must not keep a wrong default image after the chart is mended.
             rendered = controller_revision(self._service, role, existing, number, commits_of(frozen))
             if frozen["data"] != rendered["data"]:
-                return [*(Delete(worker.pod) for worker in rollout.new_workers), Delete(frozen)]
+                return [*(each for worker in rollout.new_workers for each in worker.deletions()), Delete(frozen)]
         return []

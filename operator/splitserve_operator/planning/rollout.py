@@ -1,8 +1,9 @@
 """Brings each PodSet's pods to its count and its revision, without giving up a pod that serves before it must.
 
-A PodSet has slots 0 to n-1, and a slot is a DP rank. Each slot holds at most a pod of the requested revision and one
-older pod, which goes once the new one is Ready and has its traffic. This reads nothing of the service's spec, so it
-goes on replacing dead pods while that is invalid.
+A PodSet has slots 0 to n-1, which give the DP ranks. Each slot holds at most a worker of the requested revision and an
+older one, which goes once the new one is Ready and has its traffic. A worker may be a group of pods, and all that is
+said here of a pod then holds of the group. This reads nothing of the service's spec, so it goes on replacing dead pods
+while that is invalid.
 """
 
 import math
@@ -10,16 +11,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
-from splitserve.protocol.service import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
-from splitserve_operator.manifests import Manifest, dig, is_owned_by, is_terminating, label_of, seconds_since, timestamp
+from splitserve.protocol.service import FOLLOWER_LABEL, REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
+from splitserve_operator.manifests import (
+    Manifest,
+    dig,
+    is_owned_by,
+    is_terminating,
+    label_of,
+    name_of,
+    seconds_since,
+    timestamp,
+)
+from splitserve_operator.objects.groups import DP_SIZE_LABEL, GROUP_SIZE_LABEL, size_label
 from splitserve_operator.objects.secret import SECRET_UID_ANNOTATION
 from splitserve_operator.objects.service import selector_for
-from splitserve_operator.objects.workers import INCARNATION_LABEL, worker_pod
+from splitserve_operator.objects.workers import INCARNATION_LABEL, worker_pods
 from splitserve_operator.planning.actions import Action, Create, Delete, SetStatus
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import diagnose, overdue
 from splitserve_operator.planning.standing import Standing
-from splitserve_operator.planning.workers import Worker, number_label
+from splitserve_operator.planning.workers import Worker, by_worker, number_label, worker_name
 from splitserve_operator.resource.rules import Autoscaling, DecodeScaling, PrefillScaling
 from splitserve_operator.resource.spec import PodSetSpec, WorkerRole
 from splitserve_operator.resource.status import PodSetStatus
@@ -69,17 +80,13 @@ class Rollout:
         self.fallback = self._find_fallback()  # which a revision that has failed is rolled back to
         is_rejected = standing.is_rejected and not self._standing.is_trusted(self.requested)
         self.target = self.fallback if self.fallback and is_rejected else self.requested
-        pods, events = observed.children(pod_set, "Pod"), observed.of_kind("Event")
-        self._workers = [
-            Worker(pod, diagnose(pod, events) or overdue(pod, standing.rules.progress_deadline, observed.now))
-            for pod in pods
-            if not is_terminating(pod)
-        ]
+        pods = observed.children(pod_set, "Pod")
+        self._workers = [self._examine(group) for group in by_worker(pod for pod in pods if not is_terminating(pod))]
+        leaving = [pod for pod in pods if is_terminating(pod)]
         # The timestamp is the pod's deadline. One that is past it is stuck on a dead node, and nothing waits for it.
-        self._num_draining = sum(
-            is_terminating(pod) and seconds_since(pod["metadata"]["deletionTimestamp"], observed.now) < 0
-            for pod in pods
-        )
+        draining = [pod for pod in leaving if seconds_since(pod["metadata"]["deletionTimestamp"], observed.now) < 0]
+        self._num_draining = len(set(map(worker_name, draining)) - {worker.name for worker in self._workers})
+        self._unfinished = self._find_unfinished(leaving)
         self._has_trusted = any(each.is_ready and self._standing.is_trusted(each.revision) for each in self._workers)
         self._num_slots = 0 if standing.is_idle else self.spec.replicas
         usable = sorted(filter(self._is_usable, self._workers), key=lambda each: (not each.is_ready, each.incarnation))
@@ -89,6 +96,17 @@ class Rollout:
     def autoscaling(self) -> Autoscaling | None:
         model = PrefillScaling if self.role == "prefill" else DecodeScaling
         return None if self.spec.autoscaling is None else model.model_validate(self.spec.autoscaling)
+
+    @property
+    def dp_size(self) -> int:
+        return size_label(self.revisions.get(self.target), DP_SIZE_LABEL)
+
+    @property
+    def sizes_to_protect(self) -> Iterator[int]:
+        """The number of pods in each worker that serves, and in one for each slot that has none."""
+        largest = max((size_label(each, GROUP_SIZE_LABEL) for each in self.revisions.values()), default=1)
+        for slot in self.slots:
+            yield from [worker.size for worker in slot.workers if worker.is_ready] or [largest]
 
     @property
     def is_elastic(self) -> bool:
@@ -158,11 +176,15 @@ class Rollout:
     def actions(self) -> list[Action]:
         kept = {worker for slot in self.slots for worker in slot.workers}
         in_use = {self.requested, self.fallback, self.proven_revision, *(worker.revision for worker in self._workers)}
-        actions: list[Action] = [Delete(worker.pod) for worker in self._workers if worker not in kept]
+        actions: list[Action] = [each for worker in self._workers if worker not in kept for each in worker.deletions()]
         actions += [Delete(manifest) for revision, manifest in self.revisions.items() if revision not in in_use]
-        for incarnation, (slot, revision) in enumerate(self._pods_to_make(), start=self._last_incarnation() + 1):
-            pod = worker_pod(self.pod_set, revision, slot=slot, incarnation=incarnation, secret_uid=self._secret_uid)
-            actions.append(Create(pod))
+        for worker in (each for each in self._unfinished if each in kept):
+            pods = self._pods_of(self.revisions[worker.revision], worker.slot, worker.incarnation)
+            made = set(map(name_of, worker.pods))
+            actions += [Create(pod) for pod in pods if name_of(pod) not in made]
+        last_incarnation = max([self._last_incarnation(), *(each.incarnation for each in self._unfinished)])
+        for incarnation, (slot, revision) in enumerate(self._pods_to_make(), start=last_incarnation + 1):
+            actions += map(Create, self._pods_of(revision, slot, incarnation))
         if self.status() != self._stored_status:
             actions.append(SetStatus(self.pod_set, self.status().to_json()))
         return actions
@@ -174,11 +196,31 @@ class Rollout:
             replicas=sum(bool(slot.workers) for slot in self.slots),
             ready_replicas=sum(slot.serves for slot in self.slots),
             updated_replicas=self.num_updated,
-            selector=",".join(f"{label}={value}" for label, value in selector.items()),
+            selector=",".join([*(f"{label}={value}" for label, value in selector.items()), f"!{FOLLOWER_LABEL}"]),
             proven_revision=self.proven_revision,
             settled_since=self.settled_since,
             last_incarnation=self._last_incarnation(),
         )
+
+    def _examine(self, pods: list[Manifest]) -> Worker:
+        events, deadline = self._observed.of_kind("Event"), self._standing.rules.progress_deadline
+        problems = (diagnose(pod, events) or overdue(pod, deadline, self._observed.now) for pod in pods)
+        return Worker(pods, [problem for problem in problems if problem])
+
+    def _find_unfinished(self, leaving: list[Manifest]) -> list[Worker]:
+        """Groups whose pods have not all been made yet. One that has been whole, and has lost a pod, is lost."""
+        last_whole, broken = self._stored_status.last_incarnation or 0, set(map(worker_name, leaving))
+        return [
+            each
+            for each in self._workers
+            if not each.is_whole
+            and each.incarnation > last_whole
+            and each.name not in broken
+            and each.revision in self.revisions
+        ]
+
+    def _pods_of(self, revision: Manifest, slot: int, incarnation: int) -> list[Manifest]:
+        return worker_pods(self.pod_set, revision, slot=slot, incarnation=incarnation, secret_uid=self._secret_uid)
 
     def _find_fallback(self) -> str | None:
         """The last revision that served in every slot, or failing that the last accepted one."""
@@ -188,7 +230,9 @@ class Rollout:
         return best if best in accepted else None
 
     def _is_usable(self, worker: Worker) -> bool:
-        if dig(worker.pod, "metadata", "annotations", SECRET_UID_ANNOTATION) != self._secret_uid:
+        if any(dig(pod, "metadata", "annotations", SECRET_UID_ANNOTATION) != self._secret_uid for pod in worker.pods):
+            return False
+        if not (worker.is_whole or worker in self._unfinished):
             return False
         if (worker.is_dead or worker.has_lost_its_ports) and worker.age_s(self._observed.now) >= REPLACEMENT_BACKOFF_S:
             return False
@@ -233,7 +277,7 @@ class Rollout:
         if (failing or is_refused or target is None) and fallback and fallback is not target:
             # The rollout stands still, and the revision that worked covers the slots that have nothing better.
             for slot in self.slots:
-                if not slot.old and (not slot.new or slot.new in failing):
+                if not slot.old and (not slot.new or slot.new in failing or (is_refused and not slot.new.is_whole)):
                     yield slot.index, fallback
             return
         if target is None:
@@ -254,5 +298,6 @@ class Rollout:
     def _last_incarnation(self) -> int:
         """Kept in the status too, so that a name is not used again when its pod is already gone."""
         pods = [pod for pod in self._observed.of_kind("Pod") if label_of(pod, ROLE_LABEL) == self.role]
-        numbers = [number_label(pod, INCARNATION_LABEL) for pod in pods]
+        unfinished = {worker.name for worker in self._unfinished}
+        numbers = [number_label(pod, INCARNATION_LABEL) for pod in pods if worker_name(pod) not in unfinished]
         return max([self._stored_status.last_incarnation or 0, *numbers])

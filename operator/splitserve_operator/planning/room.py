@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from splitserve_operator.manifests import seconds_since
-from splitserve_operator.planning.actions import Action, Delete
+from splitserve_operator.planning.actions import Action
 from splitserve_operator.planning.problems import Problem
 from splitserve_operator.planning.rollout import Rollout
 from splitserve_operator.planning.workers import Worker
@@ -16,15 +16,19 @@ ROOM_PATIENCE_S = 15.0
 def make_room(rollouts: Sequence[Rollout], now: datetime) -> list[Action]:
     """Across all roles, at most one slot is given up at a time."""
     if idle := [worker for rollout in rollouts for worker in _in_the_way(rollout, now) if not worker.is_ready]:
-        return [Delete(worker.pod) for worker in idle]
-    if not (_is_settled(rollouts, now) and _all_slots_serve(rollouts)):
+        return _deletions(idle)
+    if not _is_settled(rollouts, now):
+        return []
+    if squatters := _squatters(rollouts, now):
+        return _deletions(squatters)
+    if not _all_slots_serve(rollouts):
         return []
     # One pod of a role is enough for its probe.
     in_need = [rollout for rollout in rollouts if not (rollout.is_untested and _has_a_place(rollout))]
     victims = [
         worker for rollout in in_need if not is_blocked(rollout, rollouts, now) for worker in _in_the_way(rollout, now)
     ]
-    return [Delete(worker.pod) for worker in victims[:1]]
+    return _deletions(victims[:1])
 
 
 def is_blocked(rollout: Rollout, rollouts: Sequence[Rollout], now: datetime) -> bool:
@@ -47,6 +51,25 @@ def blame_for_outage(rollouts: Sequence[Rollout], now: datetime) -> Problem | No
         if new and old and new.is_failing(now) and old.unschedulable_s(now) >= ROOM_PATIENCE_S:
             return new.problem
     return None
+
+
+def _deletions(workers: Sequence[Worker]) -> list[Action]:
+    return [deletion for worker in workers for deletion in worker.deletions()]
+
+
+def _squatters(rollouts: Sequence[Rollout], now: datetime) -> list[Worker]:
+    """Groups that have nodes for only some pods, and so keep another worker from starting, as well as themselves.
+
+    The scheduler places pod by pod. Their successors are behind that other worker in its queue.
+    """
+    slots = sorted((slot for rollout in rollouts for slot in rollout.slots), key=lambda slot: slot.serves)
+    waiting = [worker for slot in slots for worker in slot.workers if worker.unschedulable_s(now) >= ROOM_PATIENCE_S]
+    partly_placed = [worker for worker in reversed(waiting) if worker.num_placed]
+    for worker in waiting:
+        others = [each for each in partly_placed if each is not worker]
+        if worker.would_fit_for(others):
+            return next(others[:count] for count in range(1, len(others) + 1) if worker.would_fit_for(others[:count]))
+    return []
 
 
 def _is_settled(rollouts: Sequence[Rollout], now: datetime) -> bool:

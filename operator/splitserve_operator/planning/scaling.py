@@ -28,7 +28,7 @@ def autoscale(rollout: Rollout, observed: Observed) -> list[Scale]:
 def _follow_demand(rollout: Rollout, scaling: Autoscaling, demands: Sequence[Demand], now: datetime) -> int:
     """Out at once, and in only after a long look."""
     count, patience_s = len(rollout.slots), seconds_of(scaling.scale_in_after)
-    needs = [(each.began_at, scaling.workers_for(each.loads[rollout.role])) for each in demands]
+    needs = [(each.began_at, scaling.engines_for(each.loads[rollout.role]) / rollout.dp_size) for each in demands]
     if not needs:
         return count
     if needs[-1][1] > count * (1 + TOLERANCE):

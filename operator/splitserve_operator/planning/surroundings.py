@@ -1,6 +1,7 @@
 """Keeps all that is around the workers as the spec has it: the Secret, the routers, guards and integrations."""
 
 from splitserve_operator.manifests import KUEUE_GROUP, OPTIONAL_API_VERSIONS, dig, name_of
+from splitserve_operator.objects.groups import GROUP_SIZE_LABEL, rendezvous_service, size_label
 from splitserve_operator.objects.guards import guard_objects
 from splitserve_operator.objects.integrations import integration_objects
 from splitserve_operator.objects.router import ROUTER, router_objects
@@ -20,6 +21,8 @@ def surrounding_actions(service: Service, observed: Observed, secret_uid: str, *
     integrations = [each for each in integration_objects(service) if each["apiVersion"] not in observed.missing_apis]
     router_image = service.image if is_vetted else _serving_image(service, observed)
     desired = [*router_objects(service, secret_uid, router_image), *guard_objects(service), *integrations]
+    if _has_groups(service, observed):
+        desired.append(rendezvous_service(service))
     actions: list[Action] = []
     for manifest in desired:
         actions += converge(manifest, observed.child(service.resource, manifest["kind"], name_of(manifest)))
@@ -28,6 +31,12 @@ def surrounding_actions(service: Service, observed: Observed, secret_uid: str, *
         existing = observed.children(service.resource, kind)
         actions += [Delete(manifest) for manifest in existing if (kind, name_of(manifest)) not in wanted]
     return actions
+
+
+def _has_groups(service: Service, observed: Observed) -> bool:
+    return any(service.spec.shape_of(role).is_group for role in service.spec.roles) or any(
+        size_label(revision, GROUP_SIZE_LABEL) > 1 for revision in observed.of_kind("ControllerRevision")
+    )
 
 
 def _serving_image(service: Service, observed: Observed) -> str:

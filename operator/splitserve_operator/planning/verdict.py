@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from splitserve.protocol.report import Durations, RouterReport, Score
-from splitserve_operator.manifests import container_status, dig, name_of
+from splitserve_operator.manifests import container_status, dig
 from splitserve_operator.planning.workers import Worker
 from splitserve_operator.resource.rules import RolloutSpec
 
@@ -60,7 +60,7 @@ def fault_of(canary: Side, others: Side, rules: RolloutSpec, since: str, *, is_s
     restarted = canary.restarted(since)
     if len(restarted) * max(len(others.workers), 1) > len(others.restarted(since)) * len(canary.workers):
         problem = restarted[0].problem
-        return problem.message if problem else f"pod {name_of(restarted[0].pod)} has restarted"
+        return problem.message if problem else f"pod {restarted[0].name} has restarted"
     is_telling = is_step_over or canary.num_errors + canary.num_resumed >= MIN_EARLY_FAILURES
     if is_telling and canary.failed_percent > others.failed_percent + rules.max_error_percent:
         return (
@@ -90,5 +90,5 @@ def _leaves_more_unanswered(canary: Side, others: Side, margin: float) -> bool:
 
 
 def _last_exit(worker: Worker) -> str:
-    status = container_status(worker.pod)
-    return str(max(dig(status, state, "terminated", "finishedAt", default="") for state in ("state", "lastState")))
+    states = (container_status(pod).get(state) for pod in worker.pods for state in ("state", "lastState"))
+    return str(max(dig(state, "terminated", "finishedAt", default="") for state in states))

@@ -18,6 +18,7 @@ PATH_OPTIONS: dict[Part, str] = {"model": "model_path", "model.draft": "speculat
 REVISION_OPTIONS: dict[Part, str] = {"model": "revision", "model.draft": "speculative_draft_model_revision"}
 _WIRED = "the operator connects the pods itself"
 _WORKER_KEY = "the workers' key is in the service's Secret"
+_GIVEN_GPUS = "each pod is given its GPUs"
 _OWNED_BY_OPERATOR = {
     "model_path": "use spec.model.uri",
     "revision": "use spec.model.revision",
@@ -27,7 +28,16 @@ _OWNED_BY_OPERATOR = {
     "lora_paths": "use spec.model.adapters",
     "served_model_name": "use spec.model.name",
     "device": "use spec.runtime.accelerator",
-    "base_gpu_id": "each worker is given its GPU",
+    "base_gpu_id": _GIVEN_GPUS,
+    "gpu_id_step": _GIVEN_GPUS,
+    "tp_size": "use the role's parallelism.tensor",
+    "pp_size": "use the role's parallelism.pipeline",
+    "dp_size": "use the role's parallelism.data",
+    "enable_dp_attention": "use the role's parallelism.attention",
+    "ep_size": "use the role's parallelism.experts",
+    "nnodes": "use the role's gpusPerPod",
+    "node_rank": _WIRED,
+    "dist_init_addr": _WIRED,
     "api_key": "use spec.router.apiKeySecretRef",
     "api_key_file": "use spec.router.apiKeySecretRef",
     "admin_api_key": _WORKER_KEY,
@@ -57,8 +67,9 @@ def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
     if spec.model.adapters is not None:
         given["enable_lora"] = True
     paths = {PATH_OPTIONS[part]: weights.uri for part, weights in spec.model.parts.items()}
+    sizes = spec.shape_of(role).sizes
     try:
-        options = from_mapping(ServeOptions, given | paths)
+        options = from_mapping(ServeOptions, given | paths | sizes)
     except OptionError as error:
         section = role if spec.roles[role].options else "runtime"
         raise InvalidResource(("spec", section, "options"), str(error)) from None

@@ -22,7 +22,7 @@ class Step(Schema):
 
 
 class RolloutSpec(Schema):
-    max_surge: Positive = Field(default=1, description="How many pods of each role are replaced at a time.")
+    max_surge: Positive = Field(default=1, description="How many workers of each role are replaced at a time.")
     steps: list[Step] = Field(default=[], max_length=16, description="A canary's shares, before it gets all traffic.")
     max_error_percent: Annotated[float, Field(ge=0, le=100)] = Field(
         default=1, description="By how many points a canary's failed and resumed requests may exceed the others'."
@@ -59,7 +59,7 @@ class Autoscaling(Schema):
     )
     external: bool = Field(default=False, description="An HPA or KEDA drives the PodSet.")
 
-    def workers_for(self, load: Load) -> float:
+    def engines_for(self, load: Load) -> float:
         """How many would carry `load` at just the target."""
         raise NotImplementedError
 
@@ -87,10 +87,10 @@ class PrefillScaling(Autoscaling):
     model_config = ConfigDict(json_schema_extra=_limits_rule("queuedTokens"))
 
     queued_tokens: Annotated[int, Field(ge=1, le=2**31 - 1)] = Field(
-        default=8192, description="The prompt tokens that should wait at each worker, on average."
+        default=8192, description="The prompt tokens that should wait at each engine, on average."
     )
 
-    def workers_for(self, load: Load) -> float:
+    def engines_for(self, load: Load) -> float:
         return load.num_queued_tokens / self.queued_tokens
 
 
@@ -98,10 +98,10 @@ class DecodeScaling(Autoscaling):
     model_config = ConfigDict(json_schema_extra=_limits_rule("kvUsage"))
 
     kv_usage: Annotated[float, Field(gt=0, le=1)] = Field(
-        default=0.75, description="The share of each worker's KV pool that requests should need, on average."
+        default=0.75, description="The share of each engine's KV pool that requests should need, on average."
     )
 
-    def workers_for(self, load: Load) -> float:
+    def engines_for(self, load: Load) -> float:
         return load.kv_usage / self.kv_usage
 
 

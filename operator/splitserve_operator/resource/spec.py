@@ -10,6 +10,7 @@ from splitserve.options.parallel import RoutingPolicy
 from splitserve_operator.resource.pods import PodOverrides
 from splitserve_operator.resource.rules import Autoscaling, DecodeScaling, IdleSpec, PrefillScaling, RolloutSpec
 from splitserve_operator.resource.schema import MAX_REPLICAS, Opaque, Replicas, Schema, Text, cel
+from splitserve_operator.resource.shape import Parallelism, Shape, Size
 from splitserve_operator.settings import Accelerator
 
 WorkerRole = Literal["prefill", "decode"]
@@ -140,6 +141,11 @@ class RoleSpec(Schema):
         default=None,
         description="Copied to the role's PodSet whenever it changes. Without it, a new PodSet starts at 1.",
     )
+    parallelism: Parallelism = Field(default=Parallelism(), description="How a worker spreads over several GPUs.")
+    gpus_per_pod: Size | None = Field(
+        default=None,
+        description="The ranks in each pod, also on CPUs. Default: all. Fewer make a worker a group of pods.",
+    )
     options: Opaque = Field(default={}, description="Flags for this role alone. They win over runtime.options.")
     pod: PodOverrides = Field(default=PodOverrides(), description="Changes to this role's pods.")
     autoscaling: Autoscaling | None = None
@@ -192,6 +198,9 @@ class NetworkSpec(Schema):
 
 class SchedulingSpec(Schema):
     queue: Text | None = Field(default=None, description="The Kueue LocalQueue that admits the workers.")
+    group_topology_key: Text | None = Field(
+        default=None, description="A label of nodes, such as a rack's. The pods of a group run where it has one value."
+    )
 
 
 class MonitoringSpec(Schema):
@@ -217,6 +226,9 @@ class ServiceSpec(Schema):
     @property
     def roles(self) -> dict[WorkerRole, RoleSpec]:
         return {role: getattr(self, role) for role in WORKER_ROLES if getattr(self, role) is not None}
+
+    def shape_of(self, role: WorkerRole) -> Shape:
+        return Shape.of(role, self.roles[role].parallelism, self.roles[role].gpus_per_pod)
 
 
 class PodSetSpec(Schema):

@@ -23,10 +23,10 @@ class Condition(Report):
 
 
 class Counts(Report):
-    replicas: int = Field(description="How many pods there should be.")
+    replicas: int = Field(description="How many there should be. A group of pods counts as one.")
     ready_replicas: int = Field(description="How many serve, of any revision.")
     updated_replicas: int = Field(description="How many are of the requested revision.")
-    summary: str = Field(description="Ready and wanted pods, as in 1/2.")
+    summary: str = Field(description="Ready and wanted ones, as in 1/2.")
 
 
 Phase = Literal["Untested", "Canary", "Accepted", "Retiring"]
@@ -76,12 +76,12 @@ class ServiceStatus(Report):
 
 class PodSetStatus(Report):
     observed_generation: int = Field(default=-1, description="The generation that this status describes.")
-    replicas: int | None = Field(default=None, description="How many slots have a pod.")
-    ready_replicas: int | None = Field(default=None, description="How many slots have a pod that serves.")
+    replicas: int | None = Field(default=None, description="How many slots have a worker.")
+    ready_replicas: int | None = Field(default=None, description="How many slots have a worker that serves.")
     updated_replicas: int | None = Field(
-        default=None, description="How many slots have a pod of the requested revision."
+        default=None, description="How many slots have a worker of the requested revision."
     )
-    selector: str | None = Field(default=None, description="The pods' label selector, for autoscalers.")
+    selector: str | None = Field(default=None, description="For autoscalers. It selects one pod of each worker.")
     proven_revision: str | None = Field(default=None, description="The last revision that served in every slot.")
     settled_since: str | None = Field(default=None, description="Since when no pod has been starting or leaving.")
-    last_incarnation: int | None = Field(default=None, description="The highest number that has ended a pod's name.")
+    last_incarnation: int | None = Field(default=None, description="The highest number that a whole worker has had.")

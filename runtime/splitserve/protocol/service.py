@@ -11,6 +11,7 @@ SERVICE_LABEL = "splitserve.dev/service"
 ROLE_LABEL = "splitserve.dev/role"  # prefill, decode or router
 REVISION_LABEL = "splitserve.dev/revision"
 DP_RANK_LABEL = "splitserve.dev/dp-rank"
+FOLLOWER_LABEL = "splitserve.dev/follower"  # on all pods of a group but its leader, which alone takes requests
 HTTP_PORT_NAME = "http"  # of the worker's container
 
 

@@ -10,6 +10,7 @@ from kubernetes.aio import client, config
 
 from splitserve.errors import StartupError
 from splitserve.protocol.service import (
+    FOLLOWER_LABEL,
     HTTP_PORT_NAME,
     REVISION_LABEL,
     ROLE_LABEL,
@@ -32,11 +33,12 @@ Json = dict[str, Any]
 async def watch_service(namespace: str, name: str) -> AsyncIterator[ServiceState]:
     """Yields the whole state whenever it changes. While the API server is away, the last one stands."""
     changed = asyncio.Event()
+    leaders = f"{SERVICE_LABEL}={name},{ROLE_LABEL} in (prefill,decode),!{FOLLOWER_LABEL}"
     async with client.ApiClient(await _credentials()) as connection:
         core = client.CoreV1Api(connection)
         pods = _Mirror(
             core.list_namespaced_pod_without_preload_content,
-            {"namespace": namespace, "label_selector": f"{SERVICE_LABEL}={name},{ROLE_LABEL} in (prefill,decode)"},
+            {"namespace": namespace, "label_selector": leaders},
             changed.set,
         )
         config_maps = _Mirror(
