@@ -139,6 +139,7 @@ def test_an_answer_that_ends_anywhere_shows_no_whole_marker_and_invents_no_call(
         ("pythonic", "[pour(250)]", None, []),
         ("pythonic", "[pour(ml=open('x'))]", None, []),
         ("pythonic", "[pour(ml=1e999)]", None, []),
+        pytest.param("pythonic", f"[pour(ml={10**400}+1j)]", None, [], id="overflow"),
         ("pythonic", "[pour(ml='\\ud800')]", None, []),
         ("pythonic", "[write(text='a) \\'b', append=true)]", "", [("write", {"text": "a) 'b", "append": True})]),
         ("mistral", "[TOOL_CALLS]ringing bells", "ringing bells", []),

@@ -282,7 +282,7 @@ def test_a_new_chat_template_takes_over_though_the_fingerprint_stays(service, ba
 def test_a_damaged_service_file_changes_nothing_and_its_name_beats_the_workers(service):
     worker = service.add(name="from-worker")
     assert service.router.http.get("/v1/models").json()["data"][0]["id"] == "from-worker"
-    service.write(b"{")
+    service.write(b'{"deeper than any stack": ' + b"[" * 100_000)
     service.router.wait_for_log("keeping the workers")
     service.wait_for_state(worker, "ready")
     service.publish(name="from-service")

@@ -9,6 +9,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from splitserve.frontend.errors import BadRequestError, RequestError
+from splitserve.protocol.decoding import UNREADABLE
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_BODY_PARTS = 2**19  # lists, objects and strings; a body full of tiny lists would take seconds and gigabytes
@@ -28,7 +29,7 @@ async def read_json_object(request: Request) -> dict[str, Any]:
         raise RequestError(413, f"the body has over {num_commas} values, and may have {MAX_BODY_COMMAS}")
     try:
         values = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise _blame_field(body) or BadRequestError(None, f"the body is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise BadRequestError(None, "the body must be a JSON object")

@@ -136,7 +136,9 @@ class ForeignDecoder(Decoder):
 
         AttentionInterface.register(IMPLEMENTATION, _attention)
         config = copy.deepcopy(blueprint.config)
-        whole = AutoModelForCausalLM.from_config(config, dtype=blueprint.dtype, attn_implementation="eager")
+        whole = AutoModelForCausalLM.from_config(
+            config, dtype=blueprint.dtype, attn_implementation="eager", trust_remote_code=False
+        )
         _check_plain(whole, blueprint)
         whole.eval().requires_grad_(False).config._attn_implementation = IMPLEMENTATION
         stored_names = {parameter: name for name, parameter in reversed(list(whole.named_parameters()))}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import msgspec
 
 from splitserve.protocol.calls import EngineCall
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.messages import HEARTBEAT_TIMEOUT_S, CallRequest, CallResult
 
 if TYPE_CHECKING:
@@ -74,5 +75,5 @@ class OpenCalls:
             return EngineAnswer(self._link, None, result.problem, result.status_code)
         try:
             return EngineAnswer(self._link, msgspec.msgpack.decode(result.value, type=result_type))
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             return EngineAnswer(self._link, None, f"its answer cannot be read: {error}", 500)

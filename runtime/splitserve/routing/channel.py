@@ -10,6 +10,7 @@ import msgspec
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.messages import ToEngine, ToFrontend
 from splitserve.protocol.secret import ClusterSecret
 
@@ -81,7 +82,7 @@ class Channel:
             return False
         try:
             message = self._decoder.decode(self._socket.recv(zmq.NOBLOCK))
-        except msgspec.DecodeError as error:
+        except UNREADABLE as error:
             logger.debug("Skipped a message from %s: %s", self.endpoint, error)
         else:
             self._on_message(message)

@@ -14,6 +14,7 @@ import msgspec
 
 from splitserve.errors import StartupError
 from splitserve.options import Role
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.service import ServiceState, WorkerAddress
 from splitserve.routing.link import LinkError
 from splitserve.routing.pool import EnginePool
@@ -104,7 +105,7 @@ def _read_state(path: Path) -> ServiceState:
         state = msgspec.json.decode(path.read_bytes(), type=ServiceState)
     except OSError as error:
         raise StartupError(f"--service-file: cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNREADABLE as error:
         raise StartupError(f"--service-file: {path} is not valid: {error}") from None
     for worker in state.workers:
         if not is_worker_url(worker.url):
@@ -121,7 +122,7 @@ async def _list_engines(client: httpx.AsyncClient, url: str) -> Listing | None:
         return None
     try:
         reply = msgspec.json.decode(response.content, type=EnginesReply)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except UNREADABLE:
         raise LinkError(
             f"GET /engines gave {response.status_code} and no engines; is it a Splitserve worker?"
         ) from None

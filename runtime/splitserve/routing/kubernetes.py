@@ -9,6 +9,7 @@ import msgspec
 from kubernetes.aio import client, config
 
 from splitserve.errors import StartupError
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.service import (
     FOLLOWER_LABEL,
     HTTP_PORT_NAME,
@@ -64,7 +65,7 @@ async def watch_service(namespace: str, name: str) -> AsyncIterator[ServiceState
 def service_state(config_map: Json, pods: list[Json]) -> ServiceState:
     try:
         state = msgspec.json.decode(config_map.get("data", {}).get(SERVICE_STATE_KEY, "{}"), type=ServiceState)
-    except msgspec.DecodeError as error:
+    except UNREADABLE as error:
         logger.warning("ignoring the service's ConfigMap: %s", error)
         state = ServiceState()
     # A pod that is gone can still be listed with an address that a live one has inherited. The live one comes last.

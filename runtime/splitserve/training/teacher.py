@@ -46,7 +46,12 @@ class Teacher:
                 # Most CPUs multiply float32 much faster than bfloat16.
                 dtype = torch.float32 if device.type == "cpu" else "auto"
                 model: nn.Module = AutoModelForCausalLM.from_pretrained(
-                    source.folder, dtype=dtype, local_files_only=True, trust_remote_code=False, use_safetensors=True
+                    source.folder,
+                    dtype=dtype,
+                    local_files_only=True,
+                    trust_remote_code=False,
+                    use_safetensors=True,
+                    attn_implementation=None,  # not config.json's, which may name a kernel on the hub
                 )
             except Exception as error:  # transformers raises every kind
                 cause = " ".join(str(error).split())[:300]

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.transfer.frames import MAX_FRAME_BYTES, AnyFrame, Frame, HandoffError, KeepAlive, Refused
 
 LENGTH_BYTES = 4
@@ -108,7 +109,7 @@ class Channel:
             raise HandoffError(f"the peer sent a frame of {length} bytes, and the limit is {MAX_FRAME_BYTES}")
         try:
             frame: Frame = msgspec.msgpack.decode(await self._receive_bytes(length), type=AnyFrame)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except UNREADABLE:
             raise HandoffError("the peer sent a frame that is not of this protocol") from None
         return frame
 

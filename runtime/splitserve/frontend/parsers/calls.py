@@ -12,6 +12,7 @@ import msgspec
 
 from splitserve.frontend.parsers.pieces import Piece, Prose
 from splitserve.frontend.parsers.scanner import Reading, Scanner
+from splitserve.protocol.decoding import UNREADABLE
 
 Schemas = Mapping[str, Mapping[str, Any]]  # of the offered tools' parameters, by tool name
 
@@ -119,7 +120,7 @@ def parse_json(text: str) -> Any:
     """The value, or `msgspec.UNSET` if `text` is not JSON."""
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
+    except UNREADABLE:
         return msgspec.UNSET
 
 

@@ -50,7 +50,7 @@ def _as_json(source: str) -> str | None:
         arguments = {item.arg: ast.literal_eval(_JsonWords().visit(item.value)) for item in call.keywords}
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         text.encode()  # an escape can make a lone surrogate
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         return None
     return text
 

@@ -5,6 +5,8 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
+from splitserve.protocol.decoding import UNREADABLE
+
 READ_TIMEOUT_S = 8
 
 
@@ -50,5 +52,5 @@ Description = TypeVar("Description")
 def decode_description(description: bytes, kind: type[Description]) -> Description:
     try:
         return msgspec.msgpack.decode(description, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNREADABLE as error:
         raise TransportError(f"its description cannot be read: {error}") from None
