@@ -1,12 +1,14 @@
 """A client's mistake is a 4xx that names the field, before any stream starts, and it disturbs nobody."""
 
 import json
+import os
 
 import openai
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from api_schema import ROUTES, body_of, extreme_fields, openapi_document, tamed
 from splitserve.api.body import MAX_BODY_BYTES, MAX_BODY_COMMAS, MAX_BODY_PARTS, count_parts
 from splitserve.api.openai_requests import ChatFields, CompletionFields
 from splitserve.frontend.native import GenerateFields
@@ -195,3 +197,64 @@ def test_no_value_in_any_field_is_a_server_error(servers, data):
     if struct is SamplingParams:
         changes = {"sampling_params": {"max_new_tokens": 1} | changes}
     assert post(servers["plain"], path, changes).status_code in (200, 400)
+
+
+# The rest changes the settings of the plain server, so it comes last.
+EXAMPLES_PER_FIELD = float(os.environ.get("FUZZ_EXAMPLES_PER_FIELD", 0.3))
+UNDO = {"/pause_generation": "/continue_generation", "/slow_down": "/slow_down"}
+
+
+@pytest.fixture(scope="module")
+def schema():
+    import schemathesis  # it takes seconds, which only this file's worker should spend
+
+    return schemathesis.openapi.from_dict(openapi_document())
+
+
+def post_without_fault(server, path, generated):
+    response = server.http.post(path, content=body_of(path, generated))
+    if path in UNDO:
+        server.http.post(UNDO[path]).raise_for_status()
+    case = f"{path} {response.request.content}: {response.text}"
+    assert response.status_code < 500, case
+    assert '"code":500' not in response.text, case  # in a stream
+    return response
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_no_extreme_value_is_a_server_error(servers, path):
+    """Random values seldom pass 64 bits, which is where MessagePack and the device end."""
+    assert '"param":"' not in post_without_fault(servers["plain"], path, {}).text  # or no other field would be read
+    for fields in extreme_fields()[path]:
+        post_without_fault(servers["plain"], path, fields)
+
+
+@pytest.mark.parametrize("mode", ["positive", "negative"])
+@pytest.mark.parametrize("path", [*ROUTES, "/v1/loads"])
+def test_no_request_of_schemathesis_is_a_server_error(servers, schema, path, mode):
+    from schemathesis import GenerationMode
+
+    (operation,) = schema[path].values()
+    num_fields = sum(len(body.definition["schema"]["properties"]) for body in operation.body)
+
+    @settings(
+        max_examples=round(EXAMPLES_PER_FIELD * (num_fields + 8)),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(operation.as_strategy(generation_mode=GenerationMode(mode)))
+    def check(case):
+        if path in ROUTES:
+            post_without_fault(servers["plain"], path, case.body)
+        else:
+            assert servers["plain"].http.get(path, params=tamed(case.query)).status_code < 500
+
+    check()
+
+
+def test_the_server_answers_as_before_after_all_that(servers, tiny_model):
+    answer = servers["plain"].generate(distinct_ids(9), max_new_tokens=5, ignore_eos=True)
+    assert answer["output_ids"] == reference_greedy(tiny_model, distinct_ids(9), 5)

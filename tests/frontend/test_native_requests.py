@@ -4,7 +4,7 @@ import asyncio
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.api.body import MAX_ANSWERS
@@ -185,6 +185,7 @@ def test_the_start_of_a_regexs_window_is_not_the_start_of_the_text():
     assert matcher.matched is None
 
 
+@settings(deadline=None, derandomize=True, database=None, suppress_health_check=["too_slow"])
 @given(st.lists(st.text("abé1", max_size=3), max_size=8), st.sampled_from(["aé", r"b\d", "a.*1", "^b", "é{2}|1a"]))
 def test_a_stop_regex_ends_the_text_where_pythons_own_first_matches(pieces, pattern):
     matcher, shown, fed = StopMatcher(["111x"], [pattern], keep_stop=False), "", ""

@@ -11,7 +11,7 @@ from splitserve.frontend.detokenizer import MAX_PENDING_TOKENS, Detokenizer
 from splitserve.frontend.stops import StopMatcher
 from tiny_models import VOCAB_SIZE, tiny_tokenizer
 
-untimed = settings(deadline=None, max_examples=300, database=None, suppress_health_check=["too_slow"])
+untimed = settings(deadline=None, max_examples=300, derandomize=True, database=None, suppress_health_check=["too_slow"])
 words = st.text(alphabet="ab é鱻🦩\n", max_size=20)
 
 
