@@ -2,6 +2,7 @@
 
 import random
 import socket
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -42,6 +43,11 @@ def test_an_engine_tells_who_it_is_and_what_its_frontend_needs(engine):
     assert (engine.info.role, engine.info.dp_rank, engine.info.max_total_num_tokens) == ("prefill", 3, 4096)
     assert bundle.files == {"chat_template.jinja": "{{ messages }} ø".encode()}
     assert bundle.options.served_model_name.endswith("/fake")
+
+
+def test_only_its_own_user_can_reach_an_engines_unix_socket(engine):
+    path = Path(engine.process.endpoint.removeprefix("ipc://"))
+    assert (path.is_socket(), path.parent.stat().st_mode & 0o777) == (True, 0o700)
 
 
 def test_a_holder_of_the_secret_is_served_over_tcp(engine):
