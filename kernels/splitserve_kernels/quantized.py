@@ -1,6 +1,7 @@
 """The one form in which every quantized format is kept, so that one set of kernels serves them all."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -87,6 +88,26 @@ class Quantized:
     def rows(self, which: slice | Tensor) -> "Quantized":
         offsets = None if self.offsets is None else self.offsets[which]
         return dataclasses.replace(self, codes=self.codes[which], scales=self.scales[which], offsets=offsets)
+
+    def channels(self, span: range) -> "Quantized":
+        """A copy with the same values there. With an `order`, it still takes all inputs."""
+        bits, groups, group_size = 4 if self.is_4_bit else 8, [0], None
+        if self.scales.shape[1] > 1:
+            group_size = math.gcd(self.group_size, span.start)
+            if group_size % (RUN_CHANNELS if self.is_4_bit else RUN_CHANNELS // 2):
+                raise ValueError(f"weights in groups of {self.group_size} cannot be cut at channel {span.start}")
+            groups = [channel // self.group_size for channel in span[::group_size]]
+        codes = unpack_nibbles(self.codes) if self.is_4_bit else self.codes
+        offsets = None if self.offsets is None else self.offsets[:, groups]
+        part = self.pack(codes[:, span.start : span.stop].clone(), bits, self.scales[:, groups], offsets, group_size)
+        order = None if self.order is None else self.order[span.start : span.stop].clone()
+        return dataclasses.replace(part, order=order, rounds_inputs=self.rounds_inputs)
+
+
+def unpack_nibbles(codes: Tensor) -> Tensor:
+    """[row, channel], as signed integers."""
+    halves = codes.view(torch.int16).unflatten(1, (-1, 8))
+    return torch.stack([halves >> shift for shift in (0, 4, 8, 12)], dim=2).bitwise_and_(15).sub_(8).flatten(1)
 
 
 Matrix = Quantized | Tensor

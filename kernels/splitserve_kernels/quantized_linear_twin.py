@@ -5,7 +5,7 @@ from splitserve_kernels import linear_twin
 from splitserve_kernels.activation_twin import gated_activation
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
-from splitserve_kernels.quantized import FP8, FP8_MAX, Quantized
+from splitserve_kernels.quantized import FP8, FP8_MAX, Quantized, unpack_nibbles
 
 BLOCK_WEIGHTS = 1 << 20  # are widened at once
 
@@ -50,8 +50,7 @@ def _code_values(codes: torch.Tensor) -> torch.Tensor:
     if codes.dtype == FP8:
         # Several times as fast as torch's own conversion on a CPU: the bits, moved into a float16, are value / 256.
         return codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
-    halves = codes.view(torch.int16).unflatten(1, (-1, 8))
-    return torch.stack([halves >> shift for shift in (0, 4, 8, 12)], dim=2).bitwise_and_(15).sub_(8).flatten(1).float()
+    return unpack_nibbles(codes).float()
 
 
 def round_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -54,14 +54,14 @@ def router_routes(reporter: Reporter) -> APIRouter:
     return routes
 
 
-def worker_routes(probes: Probes, engine_ports: Callable[[], list[int]]) -> APIRouter:
+def worker_routes(probes: Probes, list_engines: Callable[[], list[dict[str, object]]]) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/engines")
     async def engines() -> Response:
         if problem := probes.readiness():
             return _probe_response(problem)
-        return json_response({"pid": os.getpid(), "engines": [{"port": port} for port in engine_ports()]})
+        return json_response({"pid": os.getpid(), "engines": list_engines()})
 
     return routes
 

@@ -2,9 +2,15 @@
 
 import socket
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NoReturn
 
+import msgspec
+
+from splitserve.distributed.member import Member
 from splitserve.engine.adapters import AdapterStore
 from splitserve.engine.bundle import pack_bundle, read_chat_template
 from splitserve.engine.description import offer_description
@@ -31,44 +37,89 @@ from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendB
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.runner.startup import StartedRunner, start_runner
 from splitserve.scheduler.scheduler import Scheduler
+from splitserve.transfer.bootstrap import Siblings
 from splitserve.transfer.copier import PageCopier
 from splitserve.transfer.exchange import LocalEnd
+from splitserve.transfer.frames import Elsewhere
 from splitserve.transfer.peer import PeerTransfers
 from splitserve.transfer.tiers.stores import Store
 
 
-def assemble(launch: Launch, on_stop: ExitStack) -> tuple[EngineLoop, int | None]:
-    """The loop, ready to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
-    options = launch.options
-    secret = ClusterSecret.load(options.cluster.cluster_secret_file)
+@dataclass(frozen=True)
+class Ports:
+    router: RouterSocket
+    secret: ClusterSecret
+    engine_port: int | None = None
+    bootstrap_listener: socket.socket | None = None
+
+
+def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple[Callable[[], NoReturn], int | None]:
+    """What the process is to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
+    options, engine = launch.options, member.place.engine if member else 0
+    start = partial(
+        start_runner, options.model, options.runner, options.scheduler, options.adapters, options.speculation
+    )
+    if member and member.rank != options.parallel.leader_of(engine):
+        from splitserve.runner.ranks.startup import follow
+
+        return follow(start(member), member).run, None
     check_backend(options.guidance)
     chat_template = read_chat_template(options.frontend)
     store = open_store(options.tiers)
-    router, engine_port, bootstrap_listener = RouterSocket(launch.endpoint), None, None
-    if launch.serve_peers:
-        address = peer_address(options.http.host, options.cluster)
-        bootstrap_listener = open_bootstrap_listener(address, options.handoff)
-        engine_port = router.listen_to_peers(address, options.cluster.engine_port, secret)
-    started = start_runner(options.model, options.runner, options.scheduler, options.adapters, options.speculation)
-    on_stop.callback(router.close_for_good)
+    ports, inbox = _open_ports(launch, member), Inbox()
+    started: Any = start(member)
+    keep_step: Callable[[], None] = lambda: None  # noqa: E731
+    if member and options.parallel.divides_model:
+        from splitserve.runner.ranks.startup import lead
+
+        joined = lead(started, member, launch.folder, inbox.wake)
+        started, keep_step = replace(started, **vars(joined)), joined.runner.keep_step
+    on_stop.callback(ports.router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
-    return connect_parts(options, started, bundle, router, secret, bootstrap_listener, store), engine_port
+    siblings = _find_siblings(member, ports.bootstrap_listener)
+    return connect_parts(options, started, bundle, ports, store, inbox, siblings, keep_step).run, ports.engine_port
+
+
+def _open_ports(launch: Launch, member: Member | None) -> Ports:
+    """Only a worker's first engine takes the ports that the flags name."""
+    options, router = launch.options, RouterSocket(launch.endpoint)
+    secret = ClusterSecret.load(options.cluster.cluster_secret_file)
+    if not launch.serve_peers:
+        return Ports(router, secret)
+    handoff, engine_port = options.handoff, options.cluster.engine_port
+    if member and member.place.engine:
+        handoff, engine_port = replace(handoff, disaggregation_bootstrap_port=0, move_port=0), 0
+    address = member.address if member and member.shape.node_rank else peer_address(options.http.host, options.cluster)
+    bootstrap_listener = open_bootstrap_listener(address, handoff)
+    return Ports(router, secret, router.listen_to_peers(address, engine_port, secret), bootstrap_listener)
+
+
+def _find_siblings(member: Member | None, listener: socket.socket | None) -> Siblings:
+    if member is None or listener is None:
+        return Siblings(member.place.engine if member else 0)
+    own = Elsewhere(member.address if member.shape.node_rank else "", listener.getsockname()[1])
+    member.post(f"bootstrap/{member.place.engine}", msgspec.msgpack.encode(own))
+    engines = range(member.shape.dp_size)
+    with member.waiting_for([member.shape.leader_of(engine) for engine in engines]):
+        places = [msgspec.msgpack.decode(member.read(f"bootstrap/{engine}"), type=Elsewhere) for engine in engines]
+    return Siblings(member.place.engine, places)
 
 
 def connect_parts(
     options: ServeOptions,
     started: StartedRunner,
     bundle: FrontendBundle,
-    router: RouterSocket,
-    secret: ClusterSecret,
-    bootstrap_listener: socket.socket | None,
+    ports: Ports,
     store: Store | None,
+    inbox: Inbox,
+    siblings: Siblings,
+    keep_step: Callable[[], None],
 ) -> EngineLoop:
-    capacity, inbox = started.runner.capacity, Inbox()
-    address, move_port = bootstrap_listener.getsockname()[:2] if bootstrap_listener else (None, None)
+    capacity, listener = started.runner.capacity, ports.bootstrap_listener
+    address, move_port = listener.getsockname()[:2] if listener else (None, None)
     copier = PageCopier(started.page_memory, capacity.groups, capacity.page_size)
-    local_end = LocalEnd.open(started.model, copier, options.handoff, secret, address)
-    transfers = PeerTransfers(local_end, options.handoff.role, bootstrap_listener, inbox.wake)
+    local_end = LocalEnd.open(started.model, copier, options.handoff, ports.secret, address)
+    transfers = PeerTransfers(local_end, options.handoff.role, listener, inbox.wake, siblings)
     tokenizer_files = {} if options.frontend.skip_tokenizer_init else started.tokenizer_files
     guides = Preparer(options.guidance, started.model, tokenizer_files, inbox.wake)
     tiers = partial(make_tiers, options.tiers, started, store, inbox.wake)
@@ -77,7 +128,7 @@ def connect_parts(
         protocol_version=PROTOCOL_VERSION,
         engine_id=uuid.uuid4().hex,
         role=options.handoff.role,
-        dp_rank=options.cluster.replica_slot,
+        dp_rank=options.cluster.replica_slot * options.parallel.dp_size + siblings.own_rank,
         model=started.model,
         page_size=capacity.page_size,
         max_total_num_tokens=scheduler.limits.max_total_tokens,
@@ -90,12 +141,12 @@ def connect_parts(
     monitor = Monitor(
         info.engine_id, scheduler, guides.status, transfers.figures.status, watched.is_stuck, log_interval_steps
     )
-    link = Link(router, inbox, info, bundle, monitor.status)
+    link = Link(ports.router, inbox, info, bundle, monitor.status)
     desk = Desk(link, inbox)
     runner = SlowedRunner(ProfiledRunner(watched, started.profiler, info, desk), desk)
-    depth = 1 if options.scheduler.disable_overlap_schedule else 2
+    depth = capacity.num_stages + (not options.scheduler.disable_overlap_schedule)
     prefixes = PrefixFeed(scheduler.cache.marks, scheduler.tiers.marks, link, desk)
-    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth)
+    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth, keep_step)
     Pacing(loop, desk)
     Sleep(started.saver, loop, desk)
     updates = WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from splitserve.distributed.wire import Address
 from splitserve.options import ServeOptions
 
 SOCKET_NAME = "engine"
@@ -14,6 +15,8 @@ class Launch(msgspec.Struct, frozen=True):
     folder: str  # private; whichever of the two outlives the other removes it
     serve_peers: bool
     parent_pid: int
+    rank: int = 0
+    hub: Address | None = None  # a rank that has one reports to that instead
 
     @property
     def endpoint(self) -> str:

@@ -1,6 +1,7 @@
 """The engine's one loop. It keeps `depth` steps in flight, so the device has its next step before it ends this one."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -27,6 +28,7 @@ class EngineLoop:
     monitor: Monitor
     prefixes: PrefixFeed
     depth: int
+    keep_step: Callable[[], None]  # with the engines that need this one's experts while it has no work
     in_flight: deque[PendingStep] = field(default_factory=deque)
 
     def run(self) -> NoReturn:
@@ -34,6 +36,7 @@ class EngineLoop:
             self._wait_for_work()
             while self.turn():
                 pass
+            self.keep_step()
 
     def turn(self) -> bool:
         """False when nothing more can happen until a message or a transfer event comes."""

@@ -1,4 +1,4 @@
-"""An engine as its parent sees it. Importing this loads no torch."""
+"""An engine, or one rank of one, as its parent sees it. Importing this loads no torch."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ import tempfile
 
 import msgspec
 
+from splitserve.distributed.wire import Address
 from splitserve.engine.lifeline import Launch, Report, encode_line
 from splitserve.errors import StartupError
 from splitserve.options import ServeOptions
@@ -20,8 +21,8 @@ STOP_TIMEOUT_S = 5.0
 class EngineProcess:
     """Starts an engine and returns at once. The engine ignores SIGINT and SIGTERM, and ends when this process does."""
 
-    def __init__(self, options: ServeOptions, *, serve_peers: bool) -> None:
-        self._launch = Launch(options, tempfile.mkdtemp(prefix="splitserve-"), serve_peers, os.getpid())
+    def __init__(self, options: ServeOptions, *, serve_peers: bool, rank: int = 0, hub: Address | None = None) -> None:
+        self._launch = Launch(options, tempfile.mkdtemp(prefix="splitserve-"), serve_peers, os.getpid(), rank, hub)
         self._report = b""
         self._lifeline, far_end = socket.socketpair()
         with far_end:
@@ -53,7 +54,9 @@ class EngineProcess:
             pass  # it died, or was stopped, before it had read its options
         if not self._report.endswith(b"\n"):
             self.stop()
-            raise StartupError(f"the engine {_describe_exit(self._child.returncode)} while starting")
+            code = self._child.returncode
+            ending = "was killed, perhaps for lack of memory," if code == -9 else describe_exit(code)
+            raise StartupError(f"the engine {ending} while starting")
         report = msgspec.json.decode(self._report, type=Report)
         if report.error is not None:
             self.stop()
@@ -73,7 +76,5 @@ class EngineProcess:
         shutil.rmtree(self._launch.folder, ignore_errors=True)
 
 
-def _describe_exit(code: int) -> str:
-    if code == -9:
-        return "was killed, perhaps for lack of memory,"
-    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"

@@ -13,6 +13,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from splitserve.errors import StartupError
+from splitserve.protocol.endpoints import tcp_endpoint
 from splitserve.protocol.secret import ClusterSecret
 
 MAX_FRAME_BYTES = 128 * 2**20  # a peer that sends more is disconnected
@@ -60,8 +61,7 @@ class RouterSocket:
         self._socket.curve_server = 1
         self._socket.curve_secretkey = secret.curve_keys("engine").secret
         self._socket.ipv6 = ":" in address
-        host = f"[{address}]" if ":" in address else address
-        self._bind(f"tcp://{host}:{port or '*'}", "--engine-port")
+        self._bind(tcp_endpoint(address, port or "*"), "--engine-port")
         return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def send(self, identity: bytes, frame: bytes) -> bool:

@@ -59,7 +59,7 @@ class Information:
             **{name: model_info[name] for name in model_info.keys() & leader.description.options.keys()},
             "disaggregation_mode": "null" if self._is_router else leader.mode,
             "context_length": info.model.context_length,
-            **dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size"), 1),
+            **{name: leader.description.options.get(name, 1) for name in ("tp_size", "pp_size", "dp_size", "ep_size")},
             "status": "ready",
             "max_total_num_tokens": info.max_total_num_tokens,
             "max_req_input_len": leader.link.max_tokens - (info.model.pooling is None),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.intake import Job
-from splitserve.frontend.serving import Bootstrap, Pin
+from splitserve.frontend.serving import Bootstrap, Pin, Serving
 from splitserve.protocol.messages import GenerationRequest, Handoff
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity
@@ -24,11 +24,14 @@ class Site:
 
     role: str  # a worker's, or "router"
     bootstrap_port: int  # of a prefill worker, where a request names none
+    deals_by_room: bool = False  # a prefill worker always does, since that is where decode looks
 
     def affinity_of(self, job: Job, links: Sequence[EngineLink]) -> Affinity:
         """`links` are those that serve the job's model."""
         serving = job.query.serving
         affinity = Affinity(only_prefills=job.query.max_new_tokens == 0)
+        if self.role != "router" and serving.bootstrap and serving.bootstrap.room is not None:
+            return self._paired_affinity(affinity, serving, serving.bootstrap.room, links)
         if serving.pin:
             affinity.dp_rank = self._rank_of(
                 serving.pin, [link for link in links if link.info.role != "prefill"] or links
@@ -38,6 +41,15 @@ class Site:
             affinity.prefill_dp_rank = self._rank_of(serving.prefill_pin, prefillers)
         return affinity
 
+    def _paired_affinity(
+        self, affinity: Affinity, serving: Serving, room: int, links: Sequence[EngineLink]
+    ) -> Affinity:
+        if pin := (serving.prefill_pin or serving.pin) if self.role == "prefill" else serving.pin:
+            affinity.dp_rank = self._rank_of(pin, links)
+        elif links and (self.role == "prefill" or self.deals_by_room):
+            affinity.dp_rank = sorted(link.info.dp_rank for link in links)[room % len(links)]
+        return affinity
+
     def orders_of(self, job: Job) -> list[Order]:
         """What this server does for each sample. Both workers of a pair get the same body, so they decide alike."""
         bootstrap, first = job.query.serving.bootstrap, job.samples[0]
@@ -45,7 +57,7 @@ class Site:
             return [(request, None) for request in job.samples]
         if bootstrap.host == NO_TRANSFER_HOST and self.role != "router":
             return self._without_peer(job)
-        handoff = self._handoff_of(bootstrap)
+        handoff = self._handoff_of(bootstrap, job.query.serving.prefill_pin or job.query.serving.pin)
         has_prompt_records = first.inspection is not None and first.inspection.prompt_position is not None
         if has_prompt_records and not job.query.router_merges_prompt_records:
             return self._left_to_decode(job)
@@ -68,7 +80,7 @@ class Site:
             return [(request, None) for request in job.samples]
         return [(replace(_without_prompt_records(request), max_new_tokens=0), None) for request in job.samples]
 
-    def _handoff_of(self, bootstrap: Bootstrap) -> Handoff:
+    def _handoff_of(self, bootstrap: Bootstrap, pin: Pin | None) -> Handoff:
         given = next(f"bootstrap_{name}" for name in ("room", "host", "port") if getattr(bootstrap, name) is not None)
         if self.role == "router":
             raise BadRequestError(given, "this router pairs its workers by itself; leave it out")
@@ -82,7 +94,8 @@ class Site:
             raise BadRequestError("bootstrap_host", "required with bootstrap_room")
         if not (port := bootstrap.port or self.bootstrap_port):
             raise BadRequestError("bootstrap_port", "required, since --disaggregation-bootstrap-port is 0 here")
-        return Handoff(side="receive", room=bootstrap.room, host=bootstrap.host.strip("[]"), port=port)
+        host, sender_rank = bootstrap.host.strip("[]"), pin.rank if pin else bootstrap.room
+        return Handoff(side="receive", room=bootstrap.room, host=host, port=port, sender_rank=sender_rank)
 
     def _rank_of(self, pin: Pin, links: Sequence[EngineLink]) -> int:
         """A router's clients name the service's ranks, and a worker's clients count its own from 0."""

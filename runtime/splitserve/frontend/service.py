@@ -75,7 +75,7 @@ class Frontend:
         self._failure: str | None = None
         self._changed = asyncio.Event()
         self._intake = Intake()
-        self._site = Site(engine_type, bootstrap_port)
+        self._site = Site(engine_type, bootstrap_port, deals_by_room=routing.policy == "round-robin")
         self.pool.subscribe(self._changed.set)
         self.metrics.registry.register(
             RoutingCollector(self.pool, self._dispatcher, lambda: self._num_held_calls + self._dispatcher.num_waiting)

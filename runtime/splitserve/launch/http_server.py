@@ -34,6 +34,10 @@ class Node(Protocol):
     routes: list[APIRouter]
     allows_control: bool
 
+    @property
+    def is_asked_to_drain(self) -> bool:
+        """By another node of the same worker. It is not a signal, since this one's own may come too."""
+
     async def run(self) -> None:
         """Never returns. Raises `StartupError` when the node cannot go on."""
 
@@ -59,14 +63,30 @@ class _Uvicorn(uvicorn.Server):
         self.server_state.default_headers.append(header)
 
 
+class _Signals:
+    def __init__(self) -> None:
+        self.count = 0
+        self._came = asyncio.Event()
+
+    def add(self) -> None:
+        self.count += 1
+        self._came.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._came.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._came.wait(), DRAIN_POLL_INTERVAL_S)
+
+
 def serve_http(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
     uvloop.run(_serve(listener, make_node, options))
 
 
 async def _serve(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
-    signals: asyncio.Queue[None] = asyncio.Queue()
+    signals = _Signals()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        asyncio.get_running_loop().add_signal_handler(number, signals.add)
     node = make_node()
     server = _Uvicorn(_config(listener, node, options))
     serving = asyncio.create_task(server.serve([listener.socket]))
@@ -117,19 +137,21 @@ async def _follow_rotation(listener: Listener) -> None:
         await asyncio.to_thread(listener.refresh)
 
 
-async def _drain_on_signal(node: Node, server: _Uvicorn, signals: asyncio.Queue[None], options: HttpOptions) -> None:
-    await signals.get()
+async def _drain_on_signal(node: Node, server: _Uvicorn, signals: _Signals, options: HttpOptions) -> None:
+    await signals.until(lambda: signals.count > 0 or node.is_asked_to_drain)
     server.stop_keeping_connections()
+    max_signals = 1  # that do not cut the drain short
     if options.shutdown_delay:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(signals.get(), options.shutdown_delay)
+            await asyncio.wait_for(signals.until(lambda: signals.count > 1), options.shutdown_delay)
+            max_signals = 2
     timeout_s = options.drain_timeout
     node.frontend.refusal = "the server is shutting down"
     logger.info("Shutting down once open requests have finished; a second signal cuts them off")
     try:
         async with asyncio.timeout(timeout_s):
             await node.begin_drain()
-            while signals.empty() and (node.frontend.num_open_calls or await node.has_remote_work()):  # noqa: ASYNC110
+            while signals.count <= max_signals and (node.frontend.num_open_calls or await node.has_remote_work()):  # noqa: ASYNC110
                 await asyncio.sleep(DRAIN_POLL_INTERVAL_S)
     except TimeoutError:
         logger.warning("Cutting off the requests that are still open after --drain-timeout (%g s)", timeout_s)

@@ -10,7 +10,7 @@ from fastapi import APIRouter
 
 from splitserve.api.control import Probes, router_routes, worker_routes
 from splitserve.api.information import information_routes
-from splitserve.engine.process import EngineProcess
+from splitserve.engine.group import Engines
 from splitserve.frontend.engine_metrics import EngineCollector
 from splitserve.frontend.generation_probe import GenerationProbe
 from splitserve.frontend.information import Information
@@ -32,16 +32,16 @@ READY_LINE = "The server is fired up and ready to roll!"
 
 
 class WorkerNode:
-    def __init__(self, listener: Listener, process: EngineProcess, options: ServeOptions) -> None:
-        self._engine = LocalEngine(process, options)
+    def __init__(self, listener: Listener, engines: Engines, options: ServeOptions) -> None:
+        self._engines = engines
+        self._engine = LocalEngine(engines, options)
         self._url = listener.url
         self._watchdog_timeout_s = options.health.watchdog_timeout
-        self._engine_ports: list[int] = []
         self.frontend = self._engine.frontend
         self.frontend.metrics.registry.register(EngineCollector(self.frontend.pool, self.frontend.catalog))
         self.probes = Probes(health=self._problem, readiness=self._problem)
         self.routes = [
-            worker_routes(self.probes, lambda: self._engine_ports),
+            worker_routes(self.probes, self._list_engines),
             _information_routes(self.frontend, self.probes, listener, options),
         ]
         self.allows_control = True
@@ -52,10 +52,13 @@ class WorkerNode:
             )
 
     async def run(self) -> None:
-        port = await self._engine.connect(self._url)
-        self._engine_ports = [] if port is None else [port]
+        await self._engine.connect(self._url)
         _announce_ready()
         await self._engine.watch()
+
+    @property
+    def is_asked_to_drain(self) -> bool:
+        return self._engines.is_asked_to_drain
 
     async def begin_drain(self) -> None:
         await self.frontend.pool.call_all(BeginDrain())
@@ -71,6 +74,9 @@ class WorkerNode:
     async def close(self) -> None:
         await self._engine.close()
 
+    def _list_engines(self) -> list[dict[str, object]]:
+        return [{"port": port, **({"host": host} if host else {})} for _, port, host in self._engine.addresses]
+
     def _problem(self) -> str | None:
         links = self.frontend.pool.links
         if self.frontend.refusal or not links:
@@ -81,6 +87,8 @@ class WorkerNode:
 
 
 class RouterNode:
+    is_asked_to_drain = False
+
     def __init__(
         self,
         listener: Listener,

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
-from splitserve.engine.process import EngineProcess
+from splitserve.engine.group import start_engines
 from splitserve.frontend.call import raise_if_failed
 from splitserve.frontend.information import Information
 from splitserve.frontend.native import GenerateFields, GenerateRequest, read_request
@@ -29,19 +29,19 @@ ENCODE_KEYWORDS = {*ServingFields.__struct_fields__, "image_data", "input_ids", 
 class Engine(ControlMethods):
     """Takes the options of `splitserve serve` in snake case, and returns once the model is loaded.
 
-    The model runs in a child process, which ends with `shutdown`, the `with` block or the program. Any thread or event
+    The model runs in child processes, which end with `shutdown`, the `with` block or the program. Any thread or event
     loop may call the methods, several at once.
     """
 
     def __init__(self, *, server_args: object = None, **options: Any) -> None:
         self._options = read_engine_options(server_args, options)
         with contextlib.ExitStack() as cleanup:
-            process = EngineProcess(self._options, serve_peers=False)
-            cleanup.callback(process.stop)
+            engines = start_engines(self._options, serve_peers=False)
+            cleanup.callback(engines.stop)
             last_cleanup = cleanup.enter_context(contextlib.ExitStack())  # once the last request has ended
             background = BackgroundLoop()
             cleanup.callback(background.close)
-            engine = LocalEngine(process, self._options)
+            engine = LocalEngine(engines, self._options)
             last_cleanup.callback(engine.frontend.request_log.close)
             cleanup.callback(lambda: background.run(engine.close()))
             background.run(engine.connect("local"))

@@ -20,6 +20,8 @@ def read_engine_options(server_args: object, keywords: Mapping[str, Any]) -> Ser
         if group.name in SERVER_ONLY_GROUPS and field.name in given:
             raise OptionError(f"{field.name} is an option of servers, and the offline engine listens on no port")
     options = from_mapping(ServeOptions, {"log_level": "error", **given})
+    if options.parallel.nnodes > 1:
+        raise OptionError("nnodes is an option of servers, and the offline engine listens on no port")
     for warning in warnings_for(ServeOptions, given):
         warnings.warn(warning, stacklevel=3)
     return options

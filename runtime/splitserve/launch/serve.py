@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from splitserve.engine.process import EngineProcess
+from splitserve.engine.group import start_engines
 from splitserve.launch.command import hide_torch, run_command
 from splitserve.launch.flags import OptionParser
 from splitserve.launch.listener import Listener
@@ -27,13 +27,18 @@ def _serve(argv: Sequence[str]) -> None:
     configure_logging(options.log)
     parser.warn_about(values)
     listener = Listener.open(options.http)
-    process = EngineProcess(options, serve_peers=True)
+    if options.parallel.node_rank:
+        from splitserve.launch.further_node import serve_further_node
+
+        serve_further_node(options, listener)
+        return
+    engines = start_engines(options, serve_peers=True)
     try:
         hide_torch()
         # Imported only now, so that the second they take passes while the engine starts.
         from splitserve.launch.http_server import serve_http
         from splitserve.launch.nodes import WorkerNode
 
-        serve_http(listener, lambda: WorkerNode(listener, process, options), options.http)
+        serve_http(listener, lambda: WorkerNode(listener, engines, options), options.http)
     finally:
-        process.stop()
+        engines.stop()

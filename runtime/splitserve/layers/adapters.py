@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from splitserve.errors import StartupError
+from splitserve.layers.cuts import OUTPUTS, Cut
 from splitserve.layers.weights import projections
 from splitserve_kernels.operands import RANK_BLOCK, AdapterWeights
 
@@ -18,6 +18,12 @@ class Factors(NamedTuple):
     down: Tensor  # [rank, input channel]
     up: Tensor  # [output channel, rank]
     scale: float
+
+    def cut(self, cut: Cut | None) -> "Factors":
+        """As that matrix is."""
+        if cut is None:
+            return self
+        return self._replace(up=cut.take(self.up)) if cut.axis == OUTPUTS else self._replace(down=cut.take(self.down))
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,6 @@ class AdapterLayout:
             if targeted := {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] in targets}:
                 self.shapes |= targeted
                 self.layers[layer] = shapes
-        if not self.layers:
-            raise StartupError(f"this model has no layer that can take an adapter for {', '.join(sorted(targets))}")
         self._sizes = [RANK_BLOCK * sum(map(sum, shapes.values())) for shapes in self.layers.values()]
         self.block_size = sum(self._sizes)
 
@@ -54,7 +58,7 @@ class AdapterLayout:
         """Of `values`, [slot, rank block, value], and `num_blocks`, [projection, slot]."""
         views = {}
         for (layer, shapes), own, counts in zip(
-            self.layers.items(), values.split(self._sizes, 2), num_blocks, strict=True
+            self.layers.items(), values.split_with_sizes(self._sizes, 2), num_blocks, strict=True
         ):
             widths = tuple(width for width, _ in shapes.values())
             down, up = own.tensor_split([own.shape[2] - RANK_BLOCK * sum(widths)], 2)
@@ -63,7 +67,7 @@ class AdapterLayout:
         return views
 
     def pack(self, factors: Mapping[str, Factors], dtype: torch.dtype, *, pins: bool) -> PackedAdapter:
-        max_blocks = blocks_for(max(len(each.down) for each in factors.values()))
+        max_blocks = blocks_for(max(len(each.down) for each in factors.values()) if factors else 1)
         values = torch.zeros(1, max_blocks, self.block_size, dtype=dtype, pin_memory=pins)
         num_blocks = torch.zeros(len(self.layers), 1, dtype=torch.int32, pin_memory=pins)
         for layer, weights in self.views(values, num_blocks).items():

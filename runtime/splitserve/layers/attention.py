@@ -17,6 +17,19 @@ class CachingLayer(nn.Module):
 
     cache_kind: CacheKind
     attends_to_trees = False  # any layer can take a chain of drafts, as part of a prompt
+    undivided_kind: CacheKind | None = None  # if this rank has only some of its heads, from `first_head` on
+    first_head = 0
+    is_here = True  # and not in another stage
+
+    @property
+    def whole_kind(self) -> CacheKind:
+        return self.undivided_kind or self.cache_kind
+
+    def leave(self) -> None:
+        """Stay only as word of a layer in another stage."""
+        self.is_here = False
+        for name, _ in list(self.named_parameters()):
+            delattr(self, name)
 
     @staticmethod
     def plan(kernels: Kernels, group: GroupBatch) -> object:
@@ -39,6 +52,10 @@ class Attention(CachingLayer):
         if rotary.cos_sin.shape[1] < head_dim:
             cos_sin, self.channel_order = _widened(rotary.cos_sin, head_dim)
             self.rotary = rotary._replace(cos_sin=cos_sin)
+
+    def leave(self) -> None:
+        super().leave()
+        self.rotary = self.rotary._replace(query_norm=None, key_norm=None)
 
     def forward(self, qkv: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         """From [token, queries + keys + values] to [token, queries], or to [entry, queries]."""

@@ -6,9 +6,11 @@ from torch.nn import functional
 
 from splitserve.errors import StartupError
 from splitserve.layers.context import StepContext
+from splitserve.layers.division import Division
+from splitserve.layers.expert_exchange import AllToAll, InPlace
 from splitserve.layers.quantized import QuantizedLinear
 from splitserve.layers.weights import Projection, RMSNorm, StackedLinear, uninitialised
-from splitserve_kernels.operands import Routing
+from splitserve_kernels.operands import Choices, Routing
 from splitserve_kernels.quantized import Matrix, Quantized
 
 
@@ -37,6 +39,22 @@ class Experts(nn.Module):
         self.gate_up_proj: Projection = StackedLinear(width, gates_and_ups, False, dtype)
         self.down_proj: Projection = StackedLinear(mlp_width, {f"{n}.down_proj": width for n in names}, False, dtype)
         self.routing = routing
+        self._exchange: InPlace | AllToAll = InPlace()
+
+    def divide(self, division: Division) -> None:
+        ranks, num_experts = division.ranks, self.routing.num_experts
+        if has_whole_experts := ranks.shape.ep_size > 1:
+            division.demand(f"{num_experts} experts", lambda size: num_experts % size == 0, ranks.experts)
+            held = ranks.experts.span_of(num_experts)
+            for layer in (self.gate_up_proj, self.down_proj):
+                division.keep_parts(layer, lambda part: int(part.split(".")[1]) in held)
+        else:
+            inner = division.inner(self.down_proj.num_inputs, ranks.experts)
+            division.cut_outputs(self.gate_up_proj, *[inner] * (2 * num_experts))
+            division.cut_inputs(self.down_proj, inner, sums=False)
+        self._exchange = InPlace(ranks.parts)
+        if ranks.shape.exchanges_tokens:
+            self._exchange = AllToAll(ranks.parts, ranks.experts, has_whole_experts)
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
         return self.add_routed(context.kernels.rms_norm(hidden, norm.operand), hidden, context)
@@ -44,7 +62,11 @@ class Experts(nn.Module):
     def add_routed(self, inputs: Tensor, residual: Tensor, context: StepContext) -> Tensor:
         logits = functional.linear(inputs.to(self.gate.weight.dtype), self.gate.weight)
         choices = context.kernels.route(logits, self.gate.e_score_correction_bias, self.routing)
-        return context.kernels.add_experts(inputs, choices, *self.matrices(), residual)
+
+        def add_chosen(values: Tensor, chosen: Choices, sums: Tensor) -> Tensor:
+            return context.kernels.add_experts(values, chosen, *self.matrices(), sums)
+
+        return self._exchange(add_chosen, inputs, choices, residual, context.pause)
 
     def matrices(self) -> tuple[Matrix, Matrix]:
         """Raises `StartupError` if they are quantized so that no one product can take them."""

@@ -8,6 +8,8 @@ from torch import Tensor
 from splitserve.cache.groups import Latent
 from splitserve.layers.attention import CachingLayer
 from splitserve.layers.context import StepContext
+from splitserve.layers.cuts import OUTPUTS
+from splitserve.layers.division import Division, Heads
 from splitserve.layers.weights import uninitialised
 from splitserve_kernels.operands import GroupBatch, LatentRotary
 from splitserve_kernels.suite import Kernels, PlannedLatent
@@ -37,6 +39,15 @@ class LatentAttention(CachingLayer):
     @staticmethod
     def plan(kernels: Kernels, group: GroupBatch) -> PlannedLatent:
         return kernels.plan_latent(group)
+
+    def keep_heads(self, heads: Heads, division: Division) -> None:
+        """Every rank still caches the whole latent."""
+        division.cut_weight(self, OUTPUTS, heads.channels(self._sizes.key_dim + self._sizes.value_dim).held)
+        self._sizes = self._sizes._replace(num_heads=len(heads.held))
+
+    def leave(self) -> None:
+        super().leave()
+        del self._rotary
 
     def forward(self, queries: Tensor, latents: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         """From [token, head x (key + rotary channels)] and [token, rank + rotary channels] to [token, values]."""

@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from splitserve.layers.joints import Summed
 from splitserve.layers.weights import Projection, TransposedLinear, projections
 from splitserve_kernels.activation_twin import gated_activation
 from splitserve_kernels.operands import Norm
@@ -24,6 +25,7 @@ class QuantizedLinear(Projection):
     def __init__(self, original: Projection, matrices: Sequence[Matrix]) -> None:
         super().__init__(original.num_inputs, original.num_outputs, original.bias, original.parts)
         self.is_stored_transposed = isinstance(original, TransposedLinear)
+        self.joint = original.joint
         runs: list[list[Matrix]] = []
         for matrix in matrices:
             last = runs[-1][-1] if runs else None
@@ -32,10 +34,13 @@ class QuantizedLinear(Projection):
             else:
                 runs.append([matrix])
         self.segments = [Quantized.stack(cast(list[Quantized], run)) if len(run) > 1 else run[0] for run in runs]
+        self._takes_all_inputs = isinstance(matrices[0], Quantized) and matrices[0].order is not None
 
     def project(
         self, inputs: Tensor, kernels: Kernels, norm: Norm | None, gated: bool, residual: Tensor | None
     ) -> Tensor:
+        if self._takes_all_inputs and isinstance(self.joint, Summed):
+            inputs = self.joint.widen(inputs)
         if len(self.segments) == 1:
             return _project(inputs, kernels, self.segments[0], self.bias, norm, gated, residual)
         outputs = torch.cat([_project(inputs, kernels, each, None, norm, False, None) for each in self.segments], 1)

@@ -90,6 +90,12 @@ def make_sparse(layer: Attention, channels: Tensor, budget: Budget) -> None:
     """`channels` is [KV head, label channel], numbered as in the model. All layers of a group need one budget."""
     if layer.channel_order is not None:
         channels = layer.channel_order.argsort()[channels]
-    layer.labels = labels = LabelCache(channels.int().contiguous())
+    held = channels[layer.first_head :][: layer.cache_kind.num_kv_heads]
+    layer.labels = labels = LabelCache(held.int().clone())
+    labels.undivided_kind, labels.first_head, labels.is_here = (
+        KeyLabels(*channels.shape),
+        layer.first_head,
+        layer.is_here,
+    )
     layer.plan = functools.partial(SparseGroupAttention, budget)
     layer.register_forward_hook(labels.finish)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from splitserve.layers.context import StepContext
+from splitserve.layers.joints import Joint
 from splitserve.progress import tracked
 from splitserve_kernels.norm_twin import rms_norm
 from splitserve_kernels.operands import Norm
@@ -22,10 +23,15 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = uninitialised(vocab_size, width, dtype=dtype)
         self.gain = 1.0
+        self.joint: Joint | None = None
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        embeddings = self.weight.index_select(0, token_ids)
+        embeddings = rows_at(self.weight, token_ids, self.joint)
         return embeddings if self.gain == 1 else embeddings.mul_(self.gain)
+
+
+def rows_at(table: Tensor, ids: Tensor, joint: Joint | None) -> Tensor:
+    return table.index_select(0, ids) if joint is None else joint.look_up(table, ids)
 
 
 class RMSNorm(nn.Module):
@@ -70,6 +76,7 @@ class Projection(nn.Module):
         super().__init__()
         self.num_inputs, self.num_outputs, self.parts = num_inputs, num_outputs, parts
         self.bias = bias
+        self.joint: Joint | None = None  # if other ranks have the rest of it
 
     def forward(
         self,
@@ -80,6 +87,13 @@ class Projection(nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         """With `gated`, returns silu(first half) x second half. With `residual`, adds to that in place."""
+        if self.joint is None:
+            return self._adapted(inputs, context, norm, gated, residual)
+        return self.joint.after(self._adapted(inputs, context, norm, gated, self.joint.before(residual)))
+
+    def _adapted(
+        self, inputs: Tensor, context: StepContext, norm: RMSNorm | None, gated: bool, residual: Tensor | None
+    ) -> Tensor:
         kernels, adapters = context.kernels, context.adapters
         if adapters is None or self not in adapters.weights:
             return self.project(inputs, kernels, None if norm is None else norm.operand, gated, residual)

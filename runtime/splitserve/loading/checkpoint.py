@@ -38,6 +38,7 @@ class Checkpoint:
     tokenizer_files: dict[str, Path]
     weight_files: list[Path] | None  # None for dummy weights
     family: Callable[[Blueprint], Decoder] | None = None  # in place of the one that config.json names
+    divide: Callable[[Decoder], None] | None = None  # makes one rank's share of an outline
 
     @classmethod
     def fetch(cls, options: ModelOptions) -> "Checkpoint":
@@ -51,18 +52,19 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         """What the model will take, or about that if it is quantized."""
-        model = self.outline()
+        model = self.held_outline()
         quantization, num_bytes = self.config.quantization, held_bytes(model)
         if isinstance(quantization, Recipe):
             saved_bytes = self.config.dtype.itemsize - bits_per_weight(quantization) / 8
             return num_bytes - int(num_projection_weights(model.layers) * saved_bytes)
         if quantization is not None:
-            return min(num_bytes, sum(path.stat().st_size for path in self.weight_files or ()))
+            held = num_bytes / held_bytes(self.outline()) if self.divide else 1
+            return min(num_bytes, int(held * sum(path.stat().st_size for path in self.weight_files or ())))
         return num_bytes
 
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, and the fingerprint of its weights, their type and quantization, and its tokenizer."""
-        model = self.outline(self.config.context_length, device)
+        model = self.held_outline(self.config.context_length, device)
         with ThreadPoolExecutor(1) as thread:
             hashing = thread.submit(weight_file_digests, self.weight_files or [])
             self._fill(model, device)
@@ -89,6 +91,13 @@ class Checkpoint:
         model = outline_model(self.config.transformers, context_length, self.config.dtype, device, self.family)
         if self.config.pooling is not None:
             drop_head(model)
+        return model
+
+    def held_outline(self, context_length: int = 1, device: torch.device = HOST) -> Decoder:
+        """Of what this rank holds."""
+        model = self.outline(context_length, device)
+        if self.divide is not None:
+            self.divide(model)
         return model
 
     def _fill(self, model: Decoder, device: torch.device) -> None:

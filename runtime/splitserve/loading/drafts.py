@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from splitserve.errors import StartupError
-from splitserve.layers.weights import Linear, allocate
+from splitserve.layers.weights import Linear, allocate, rows_at
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, weight_file_digests
 from splitserve.loading.gguf.source import open_model
 from splitserve.loading.head_config import head_config
 from splitserve.loading.source import WEIGHT_INDEX, ModelSource
-from splitserve.loading.weights import check_match, checkpoint_views, fill_dummy, open_safetensors
+from splitserve.loading.weights import check_fit, checkpoint_views, fill_dummy, open_safetensors
 from splitserve.models.decoder import Decoder
 from splitserve.models.draft_heads import DraftHead, Eagle, Eagle3, NextTokenLayer
 from splitserve.options import ModelOptions
@@ -67,13 +67,20 @@ class Draft:
             token_map = _read_token_map(options.speculative_token_map, model.download_dir, wanted)
         return cls(own.model_path, algorithm, checkpoint, token_map)
 
+    def divided_by(self, divide: Callable[[Decoder], None]) -> "Draft":
+        """Raises `StartupError` now, and not after the model has loaded."""
+        checkpoint = dataclasses.replace(self.checkpoint, divide=divide)
+        with _blamed_on(self.name):
+            checkpoint.held_outline()
+        return dataclasses.replace(self, checkpoint=checkpoint)
+
     def load(self, device: torch.device) -> tuple[Decoder, str]:
         """The model, which has yet to be `attach`ed, and its fingerprint."""
         with _blamed_on(self.name):
             if self.algorithm not in ("EAGLE", "EAGLE3"):
                 return self.checkpoint.load(device)
             config, files = self.checkpoint.config, self.checkpoint.weight_files
-            head = self.checkpoint.outline(config.context_length, device)
+            head = self.checkpoint.held_outline(config.context_length, device)
             assert isinstance(head, DraftHead)
             allocate(head, device)
             _fill_eagle(head, files, device)
@@ -89,7 +96,7 @@ class Draft:
             model.token_map = self.token_map.to(whole.weight.device)
             with model.token_map.device:
                 model.lm_head = Linear(whole.num_inputs, len(model.token_map), False, whole.weight.dtype)
-            model.lm_head.weight.copy_(whole.weight[model.token_map])
+            model.lm_head.weight.copy_(rows_at(whole.weight, model.token_map, whole.joint))
 
 
 @contextlib.contextmanager
@@ -168,6 +175,7 @@ def _weight_files(source: ModelSource, algorithm: Algorithm) -> list[Path]:
 
 def _fill_eagle(head: DraftHead, files: list[Path] | None, device: torch.device) -> None:
     num_logits = head.lm_head.num_outputs if isinstance(head.lm_head, Linear) else head.shape.vocab_size
+    num_logits, _ = head.share.whole_shape("lm_head.weight", (num_logits, head.shape.width))
     offsets = torch.zeros(num_logits, dtype=torch.int64)
     if files is None:
         fill_dummy(head)
@@ -179,9 +187,9 @@ def _fill_eagle(head: DraftHead, files: list[Path] | None, device: torch.device)
             offsets = stored.pop("d2t", offsets).clone()
             if isinstance(head, Eagle):
                 stored.setdefault("fc.bias", torch.zeros(head.shape.width))
-            check_match(views, stored)
+            check_fit(head, views, stored)
             for name, view in views.items():
-                view.copy_(stored[name])
+                head.share.fill(name, view, stored[name])
     if offsets.shape != (num_logits,):
         raise StartupError(f"d2t is {list(offsets.shape)}, but config.json implies [{num_logits}]")
     if num_logits != head.shape.vocab_size or offsets.any():
@@ -191,13 +199,13 @@ def _fill_eagle(head: DraftHead, files: list[Path] | None, device: torch.device)
 @contextlib.contextmanager
 def _open_tensors(files: list[Path], head: DraftHead) -> Iterator[dict[str, torch.Tensor]]:
     if files[0].name != TORCH_FILE:
-        with open_safetensors(files, own_name=head.own_name) as stored:
+        with open_safetensors(files, own_name=head.held_name) as stored:
             yield stored
         return
     content = _load_data(files[0])
     if not (isinstance(content, dict) and all(isinstance(each, torch.Tensor) for each in content.values())):
         raise StartupError(f"{TORCH_FILE} is not a dictionary of tensors")
-    yield {own: tensor for name, tensor in content.items() if (own := head.own_name(str(name)))}
+    yield {own: tensor for name, tensor in content.items() if (own := head.held_name(str(name)))}
 
 
 def _read_token_map(name: str, download_dir: str | None, vocab_size: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Puts quantized layers into a model's outline, one at a time, so that the unquantized whole is never held."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -29,7 +29,7 @@ def quantize_while_loading(
     model: Decoder, files: Sequence[Path] | None, recipe: Recipe, dtype: torch.dtype, device: torch.device
 ) -> Collection[str]:
     """Returns the names of the tensors that it has dealt with. Without `files`, the weights are dummy ones."""
-    with open_safetensors(files or (), own_name=model.own_name) as stored:
+    with open_safetensors(files or (), own_name=model.held_name) as stored:
         names = set(stored)
 
         def rounded(name: str, shape: tuple[int, int]) -> Matrix:
@@ -47,7 +47,7 @@ def quantize_while_loading(
                 return layer
             if isinstance(layer, TransposedLinear):
                 stored.update({key: stored[key].t() for name in shapes if (key := f"{name}.weight") in stored})
-            return QuantizedLinear(layer, [rounded(*part) for part in shapes.items()])
+            return QuantizedLinear(layer, read_shares(model, shapes, rounded))
 
         replace_projections(model, replace)
         return names - stored.keys()
@@ -57,7 +57,7 @@ def load_quantized(
     model: Decoder, files: Sequence[Path], stored_format: StoredFormat, dtype: torch.dtype, device: torch.device
 ) -> Collection[str]:
     """Returns the same. Which layers are quantized is told by their tensors."""
-    with open_safetensors(files, own_name=model.own_name) as stored:
+    with open_safetensors(files, own_name=model.held_name) as stored:
         names = set(stored)
 
         def read(name: str, shape: tuple[int, int]) -> Matrix:
@@ -71,22 +71,31 @@ def load_quantized(
             for bias in (f"{name}.bias" for name in shapes):
                 if layer.bias is None and bias in stored and not stored[bias].any():
                     del stored[bias]  # AutoGPTQ writes one for every layer
-            return QuantizedLinear(layer, [read(*part) for part in shapes.items()])
+            return QuantizedLinear(layer, read_shares(model, shapes, read))
 
         replace_projections(model, replace)
         for path, layer in model.named_modules():
             if isinstance(layer, Experts):
                 layer.matrices()  # to be refused now, and not at the first step
             if isinstance(layer, LatentAttention) and is_quantized(stored, path):
-                matrix = StoredMatrix(
-                    stored, path, len(layer.weight), layer.weight.shape[1], stored_format, dtype, device
-                )
+                (matrix,) = read_shares(model, {path: (len(layer.weight), layer.weight.shape[1])}, read)
                 with device:
                     layer.weight = uninitialised(*layer.weight.shape, dtype=dtype)
-                layer.weight.copy_(first_rows(matrix.read(), len(layer.weight)))  # it is used in two halves
+                layer.weight.copy_(first_rows(matrix, len(layer.weight)))  # it is used in two halves
                 names.add(f"{path}.weight")
         set_kv_scales(model, stored)
         return names - {name for name in stored if not name.endswith(UNUSED_SUFFIXES)}
+
+
+def read_shares(
+    model: Decoder, shapes: dict[str, tuple[int, int]], read: Callable[[str, tuple[int, int]], Matrix]
+) -> list[Matrix]:
+    """Each matrix is quantized whole and then cut, so its values do not depend on the number of ranks."""
+    share = model.share
+    return [
+        share.take(f"{name}.weight", read(name, share.whole_shape(f"{name}.weight", shape)))
+        for name, shape in shapes.items()
+    ]
 
 
 def _take_plain(

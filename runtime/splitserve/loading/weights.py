@@ -53,9 +53,13 @@ def checkpoint_views(model: nn.Module) -> dict[str, torch.Tensor]:
 def load_safetensors(model: Decoder, files: Sequence[Path], dealt_with: Collection[str] = ()) -> None:
     """Several threads read pieces of tensors, each through a small buffer of its own, to their places on the device."""
     views = {name: view for name, view in checkpoint_views(model).items() if name not in dealt_with}
-    with open_safetensors(files, own_name=model.own_name) as stored:
-        check_match(views, {name: tensor for name, tensor in stored.items() if name not in dealt_with})
+    with open_safetensors(files, own_name=model.held_name) as stored:
+        check_fit(model, views, {name: tensor for name, tensor in stored.items() if name not in dealt_with})
         dtypes = {name: tensor.dtype for name, tensor in stored.items()}
+        share = model.share.as_stored()
+        if cut_names := [name for name in views if name in share.cuts]:
+            for name in tracked("Loading the divided weights", cut_names):
+                share.fill(name, views.pop(name), stored[name])  # the file is mapped, so no more than that is read
     pieces = [
         piece
         for stored_name, (path, start) in _tensor_starts(files).items()
@@ -125,6 +129,12 @@ def open_safetensors(
         yield stored
 
 
+def check_fit(model: Decoder, views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> None:
+    """`check_match`, where the views may be of a rank's share."""
+    share = model.share.as_stored()
+    check_match({name: share.outline_of(name, view) for name, view in views.items()}, stored)
+
+
 def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> None:
     for name, view in views.items():
         if name not in stored:
@@ -138,9 +148,14 @@ def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
             raise StartupError(f"the checkpoint has a tensor, {name}, for which config.json leaves no place")
 
 
-def fill_dummy(model: nn.Module) -> None:
+def fill_dummy(model: Decoder) -> None:
     for name, view in tracked("Making up weights", checkpoint_views(model).items()):
-        fill_dummy_tensor(name, view if view.is_contiguous() else view.t())
+        held = view if view.is_contiguous() else view.t()
+        if cut := model.share.cuts.get(name):
+            fill_dummy_tensor(name, whole := held.new_empty(cut.whole))
+            cut.fill(held, whole)
+        else:
+            fill_dummy_tensor(name, held)
 
 
 def fill_dummy_tensor(name: str, view: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from splitserve.errors import StartupError
 from splitserve.layers.bidirectional import BidirectionalAttention
 from splitserve.layers.context import StepContext
+from splitserve.layers.division import Division
 from splitserve.layers.pooling import Dense
 from splitserve.layers.weights import Embedding, LayerNorm, Linear, StackedLinear
 from splitserve.models.blueprint import Blueprint
@@ -57,6 +58,12 @@ class EncoderLayer(nn.Module):
         self.mlp_norm = LayerNorm(width, shape.norm_eps, dtype)
         self._activate, self._num_heads = ACTIVATIONS[activation], shape.num_heads
 
+    def divide(self, division: Division) -> None:
+        heads, _ = division.heads(self._num_heads, self._num_heads)
+        division.cut_attention(self.qkv_proj, self.o_proj, heads, heads)
+        division.cut_mlp(self.up_proj, self.down_proj)
+        self._num_heads = len(heads.held)
+
     def forward(self, hidden: Tensor, context: StepContext, attention: BidirectionalAttention) -> Tensor:
         attended = attention(self.qkv_proj(hidden, context), self._num_heads)
         hidden = self.attention_norm(self.o_proj(attended, context, residual=hidden))
@@ -65,6 +72,8 @@ class EncoderLayer(nn.Module):
 
 class Encoder(Decoder):
     """To the loader it is a decoder without a head. A runner calls `encode`, and not `forward`."""
+
+    runs_in_stages = False
 
     def __init__(self, blueprint: Blueprint, *, classifies: bool) -> None:
         config, dtype = blueprint.config, blueprint.dtype

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
+from splitserve.layers.cuts import Share
+from splitserve.layers.division import Division
 from splitserve.layers.weights import Embedding, Linear, RMSNorm, StackedLinear
 from splitserve.models.blueprint import Blueprint
 from splitserve_kernels.operands import Rotary, Scoring
@@ -74,6 +76,12 @@ class SelfAttention(nn.Module):
             self.k_norm = norm(shape.head_dim, shape.norm_eps, dtype)
             rotary = rotary._replace(query_norm=self.q_norm.operand, key_norm=self.k_norm.operand)
         self.attention = Attention(shape.num_kv_heads, shape.head_dim, rotary, window)
+        self._num_heads = shape.num_heads, shape.num_kv_heads
+
+    def divide(self, division: Division) -> None:
+        heads, kv_heads = division.heads(*self._num_heads)
+        division.cut_attention(self.qkv_proj, self.o_proj, heads, kv_heads)
+        division.cut_cache(self.attention, kv_heads)
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext, last_tokens_only: bool) -> Tensor:
         attended = self.attention(self.qkv_proj(hidden, context, norm=norm), context, last_tokens_only)
@@ -87,6 +95,9 @@ class GatedMlp(nn.Module):
         width = width or shape.mlp_width
         self.gate_up_proj = _stacked(shape, {"gate_proj": width, "up_proj": width}, shape.mlp_bias, dtype)
         self.down_proj = Linear(width, shape.width, shape.mlp_bias, dtype)
+
+    def divide(self, division: Division) -> None:
+        division.cut_mlp(self.gate_up_proj, self.down_proj)
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
         return self.down_proj(self.gate_up_proj(hidden, context, norm=norm, gated=True), context, residual=hidden)
@@ -112,6 +123,9 @@ class Decoder(nn.Module):
 
     replays_graphs = True  # nothing in its forward pass waits for the device
     has_taps = True  # its forward pass serves `StepContext.taps`
+    is_divisible = True  # each of its modules that needs a `divide` method has one
+    runs_in_stages = True  # nothing but the hidden states goes from one of its layers to the next
+    share = Share()
 
     def __init__(self, shape: DecoderShape, layers: Iterable[nn.Module], dtype: torch.dtype) -> None:
         super().__init__()
@@ -126,6 +140,15 @@ class Decoder(nn.Module):
     def own_name(self, stored_name: str) -> str | None:
         """What a checkpoint's tensor is called here, or None if the model has no use for it."""
         return stored_name.removeprefix("model.")
+
+    def held_name(self, stored_name: str) -> str | None:
+        """The same, or None if only other ranks hold it."""
+        name = self.own_name(stored_name)
+        return None if name is None or self.share.lacks(name) else name
+
+    def divide(self, division: Division) -> None:
+        division.cut_vocabulary(self.embed_tokens)
+        division.cut_vocabulary(self.lm_head)
 
     def check_loaded(self) -> None:
         """Raises `StartupError` for a flaw that shows only with the weights in place."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from splitserve.errors import StartupError
 from splitserve.layers.context import StepContext
+from splitserve.layers.division import Division, Section
 from splitserve.layers.experts import Experts
 from splitserve.layers.latent_attention import LatentAttention, LatentSizes
 from splitserve.layers.weights import Linear, RMSNorm, StackedLinear
@@ -33,10 +34,21 @@ class DeepseekAttention(nn.Module):
         rotary = LatentRotary(cos_sin, self.kv_a_layernorm.operand, is_interleaved, _softmax_scale(blueprint, sizes))
         self.kv_b_proj = LatentAttention(sizes, rotary, dtype)
         self.o_proj = Linear(sizes.num_heads * sizes.value_dim, shape.width, False, dtype)
-        self._widths = list(parts.values())
+        self._sizes = sizes
+
+    def divide(self, division: Division) -> None:
+        sizes = self._sizes
+        heads, _ = division.heads(sizes.num_heads, 1)
+        queries, latent_width = heads.channels(sizes.key_dim + sizes.rotary_dim), sizes.rank + sizes.rotary_dim
+        if self.q_b_proj is None:
+            division.cut_outputs(self.qkv_proj, queries, Section(latent_width, range(latent_width)))
+        else:
+            division.cut_outputs(self.q_b_proj, queries)
+        self.kv_b_proj.keep_heads(heads, division)
+        division.cut_inputs(self.o_proj, heads.channels(sizes.value_dim))
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext, last_tokens_only: bool) -> Tensor:
-        queries, latents = self.qkv_proj(hidden, context, norm=norm).split(self._widths, dim=1)
+        queries, latents = self.qkv_proj(hidden, context, norm=norm).split(list(self.qkv_proj.parts.values()), dim=1)
         if self.q_b_proj is not None:
             queries = self.q_b_proj(queries.contiguous(), context, norm=self.q_a_layernorm)
         attended = self.kv_b_proj(queries, latents, context, last_tokens_only)

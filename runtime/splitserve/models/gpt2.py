@@ -9,7 +9,8 @@ from torch.nn import functional
 from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
-from splitserve.layers.weights import Embedding, LayerNorm, Linear, TransposedLinear
+from splitserve.layers.division import Division
+from splitserve.layers.weights import Embedding, LayerNorm, Linear, TransposedLinear, projections
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder, DecoderShape
 from splitserve_kernels.operands import Rotary, Scoring
@@ -30,6 +31,14 @@ class Gpt2Layer(nn.Module):
         self.attention = Attention(shape.num_heads, shape.head_dim, rotary)
         self.ln_2 = LayerNorm(width, shape.norm_eps, dtype)
         self.mlp = nn.ModuleDict({"c_fc": linear(width, mlp_width), "c_proj": linear(mlp_width, width)})
+
+    def divide(self, division: Division) -> None:
+        num_heads = self.attention.cache_kind.num_kv_heads
+        heads, _ = division.heads(num_heads, num_heads)
+        qkv, output = projections(self.attn).values()
+        division.cut_attention(qkv, output, heads, heads)
+        division.cut_cache(self.attention, heads)
+        division.cut_mlp(*projections(self.mlp).values())
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         attended = self.attention(self.attn["c_attn"](self.ln_1(hidden), context), context, last_tokens_only)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from splitserve.errors import StartupError
 from splitserve.layers.context import StepContext
+from splitserve.layers.division import Division
 from splitserve.layers.weights import Linear, RMSNorm, StackedLinear, uninitialised
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderLayer, DecoderShape, GatedMlp, self_attention
@@ -26,7 +27,12 @@ class CrossAttention(nn.Module):
         self.q_proj = Linear(shape.width, shape.num_heads * shape.head_dim, False, dtype)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps, dtype)
         self.o_proj = Linear(shape.num_heads * shape.head_dim, shape.width, False, dtype)
-        self._index, self._head_dim = index, shape.head_dim
+        self._index, self._head_dim, self._num_heads = index, shape.head_dim, (shape.num_heads, shape.num_kv_heads)
+
+    def divide(self, division: Division) -> None:
+        heads, _ = division.heads(*self._num_heads)
+        division.cut_outputs(self.q_proj, heads.channels(self._head_dim))
+        division.cut_inputs(self.o_proj, heads.channels(self._head_dim))
 
     def forward(self, hidden: Tensor, norm: RMSNorm, context: StepContext) -> Tensor:
         assert context.tiles is not None
@@ -64,7 +70,11 @@ class PatchProjection(nn.Module):
         parts = dict.fromkeys(("k_proj", "v_proj"), shape.num_kv_heads * shape.head_dim)
         self.kv_proj = StackedLinear(shape.width, parts, False, dtype)
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps, dtype)
-        self._head_dim = shape.head_dim
+        self._head_dim, self._num_heads = shape.head_dim, (shape.num_heads, shape.num_kv_heads)
+
+    def divide(self, division: Division) -> None:
+        _, kv_heads = division.heads(*self._num_heads)
+        division.cut_outputs(self.kv_proj, *[kv_heads.channels(self._head_dim)] * 2)
 
     def forward(self, patches: Tensor, context: StepContext) -> Tensor:
         pairs = self.kv_proj(patches, context).view(len(patches), 2, -1, self._head_dim)
@@ -73,6 +83,8 @@ class PatchProjection(nn.Module):
 
 
 class Mllama(TileDecoder):
+    runs_in_stages = False  # a cross-attention layer keeps its KV in the pages of other layers
+
     def __init__(self, blueprint: Blueprint) -> None:
         with quiet_import():
             from transformers.models.mllama.modeling_mllama import MllamaVisionModel

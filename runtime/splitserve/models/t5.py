@@ -10,6 +10,8 @@ from torch.nn import functional
 from splitserve.errors import StartupError
 from splitserve.layers.answer_attention import AnswerAttention, PromptAttention
 from splitserve.layers.context import StepContext
+from splitserve.layers.cuts import INPUTS
+from splitserve.layers.division import Division
 from splitserve.layers.weights import Embedding, Linear, RMSNorm, StackedLinear
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderShape
@@ -44,6 +46,10 @@ class DistanceBias(Embedding):
         buckets = T5Attention._relative_position_bucket(offsets, is_bidirectional, num_buckets, self.max_distance)
         self._buckets = buckets.to(blueprint.device)
 
+    def divide(self, division: Division) -> None:
+        num_heads = self.weight.shape[1]
+        division.cut_weight(self, INPUTS, division.heads(num_heads, num_heads)[0].held)
+
     def table(self) -> Tensor:
         """[how far the key lies behind, head], from 0 or, if it may lie ahead, from minus `max_distance`."""
         return self(self._buckets)
@@ -56,6 +62,9 @@ class T5Mlp(nn.Module):
         self.layer_norm = RMSNorm(shape.width, shape.norm_eps, dtype)
         self.inputs = StackedLinear(shape.width, parts, False, dtype)
         self.wo = Linear(shape.mlp_width, shape.width, False, dtype)
+
+    def divide(self, division: Division) -> None:
+        division.cut_mlp(self.inputs, self.wo)
 
     def forward(self, hidden: Tensor, context: StepContext) -> Tensor:
         first, *gated = self.inputs(hidden, context, norm=self.layer_norm).chunk(len(self.inputs.parts), dim=1)
@@ -74,6 +83,15 @@ class T5Projections(nn.Module):
         if stacked == "q":
             self.from_encoder = StackedLinear(shape.width, dict.fromkeys("kv", width), False, dtype)
         self.o = Linear(width, shape.width, False, dtype)
+        self._shape = shape
+
+    def divide(self, division: Division) -> None:
+        heads, _ = division.heads(self._shape.num_heads, self._shape.num_heads)
+        channels = heads.channels(self._shape.head_dim)
+        for layer in self.children():
+            if isinstance(layer, StackedLinear):
+                division.cut_outputs(layer, *[channels] * len(layer.parts))
+        division.cut_inputs(self.o, channels)
 
     def forward(self, hidden: Tensor, context: StepContext) -> Tensor:
         return self.inputs(hidden, context, norm=self.layer_norm)
@@ -83,7 +101,7 @@ class T5EncoderLayer(nn.Module):
     def __init__(self, shape: DecoderShape, is_gated: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self.self_attn, self.mlp = T5Projections(shape, "qkv", dtype), T5Mlp(shape, is_gated, dtype)
-        self._heads = 3, shape.num_heads, shape.head_dim
+        self._heads = 3, -1, shape.head_dim
 
     def forward(self, hidden: Tensor, lengths: list[int], bias: Tensor, context: StepContext) -> Tensor:
         attended = []
@@ -103,6 +121,11 @@ class T5DecoderLayer(nn.Module):
         self.to_prompt = PromptAttention(shape.num_heads, shape.head_dim)
         self.mlp = T5Mlp(shape, is_gated, dtype)
 
+    def divide(self, division: Division) -> None:
+        num_heads = self.to_answer.cache_kind.num_kv_heads
+        for layer in (self.to_answer, self.to_prompt):
+            division.cut_cache(layer, division.heads(num_heads, num_heads)[1])
+
     def forward(self, hidden: Tensor, bias: Tensor, context: StepContext) -> Tensor:
         attended = self.to_answer(self.self_attn(hidden, context), bias, context)
         hidden = self.self_attn.o(attended, context, residual=hidden)
@@ -111,6 +134,8 @@ class T5DecoderLayer(nn.Module):
 
 
 class T5(EncoderDecoder):
+    runs_in_stages = False
+
     def __init__(self, blueprint: Blueprint) -> None:
         config, dtype = blueprint.config, blueprint.dtype
         blueprint.require("feed_forward_proj", "relu", "gated-gelu")
@@ -154,7 +179,8 @@ class T5(EncoderDecoder):
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
         is_prompt, bias = self._layers[0].to_answer.plan_in(context).is_prompt, self.decoder_bias.table()
-        hidden = torch.where(is_prompt[:, None], self.embed_tokens.weight[self._start_id], hidden)
+        start = self.embed_tokens(context.batch.token_ids.new_full((1,), self._start_id))
+        hidden = torch.where(is_prompt[:, None], start, hidden)
         for layer in self.layers:
             hidden = layer(hidden, bias, context)
         return context.keep_last_tokens(hidden) if last_tokens_only else hidden

@@ -347,6 +347,12 @@ class ServeOptions:
             raise OptionError("--enable-hierarchical-cache extends the prefix cache, so drop --disable-radix-cache")
         if self.speculation.is_enabled and self.runner.enable_double_sparsity:
             raise OptionError("--enable-double-sparsity excludes speculation, whose passes attend to every token")
+        runner = self.runner
+        backends = {runner.attention_backend, runner.prefill_attention_backend, runner.decode_attention_backend}
+        if self.parallel.enable_two_batch_overlap and (runner.cpu_offload_gb or backends & {"flashinfer", "fa3"}):
+            raise OptionError(
+                "--enable-two-batch-overlap runs two batches at once, and --cpu-offload-gb and FlashInfer take one"
+            )
 
 
 @dataclass(frozen=True)

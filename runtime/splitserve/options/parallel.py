@@ -89,7 +89,8 @@ class ParallelOptions:
             raise OptionError(f"the sizes make {self.num_ranks} ranks, and a worker may have {MAX_RANKS}")
         if self.num_ranks % self.nnodes:
             raise OptionError(
-                f"--nnodes {self.nnodes} must divide the {self.num_ranks} ranks, as these do: {_divisors(self.num_ranks)}"
+                f"--nnodes {self.nnodes} must divide the {self.num_ranks} ranks, "
+                f"as these do: {_divisors(self.num_ranks)}"
             )
         if self.node_rank >= self.nnodes:
             raise OptionError(f"--node-rank {self.node_rank} must be below --nnodes {self.nnodes}")
@@ -108,6 +109,10 @@ class ParallelOptions:
     @property
     def engines_share_experts(self) -> bool:
         return self.enable_dp_attention and self.dp_size > 1
+
+    @property
+    def divides_model(self) -> bool:
+        return self.tp_size > 1 or self.pp_size > 1
 
     @property
     def exchanges_tokens(self) -> bool:
@@ -134,6 +139,12 @@ class ParallelOptions:
         count = self.num_ranks // self.nnodes
         return range(node * count, (node + 1) * count)
 
+    def ranks_of(self, engine: int) -> list[int]:
+        return [rank for rank in range(self.num_ranks) if self.place_of(rank).engine == engine]
+
+    def node_of(self, rank: int) -> int:
+        return rank * self.nnodes // self.num_ranks
+
     def rank_at(self, place: Place) -> int:
         """Ranks that talk the most are neighbours. The last stage comes first, so that node 0 has a scheduler."""
         stages_after = self.pp_size - 1 - place.stage
@@ -156,7 +167,7 @@ class ParallelOptions:
     def name_of(self, rank: int) -> str:
         engine, stage, part = self.place_of(rank)
         sizes = {"DP": (engine, self.dp_size), "PP": (stage, self.pp_size), "TP": (part, self.num_parts)}
-        sizes["node"] = rank * self.nnodes // self.num_ranks, self.nnodes
+        sizes["node"] = self.node_of(rank), self.nnodes
         details = ", ".join(f"{name} {index}" for name, (index, size) in sizes.items() if size > 1)
         return f"rank {rank} ({details})" if details else "the engine"
 

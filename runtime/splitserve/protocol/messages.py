@@ -81,6 +81,7 @@ class Handoff(Value, frozen=True, kw_only=True):
     # The sender is still answering, as told by `OfferPages`. The receiver takes the full pages and no token, says so
     # with an empty output, whether or not they came, and then waits for `TakeOver`.
     is_move: bool = False
+    sender_rank: int | None = None  # within its worker, modulo their number, if the port may be that of another engine
 
 
 class PooledPrompt(Value, frozen=True, kw_only=True):

@@ -15,6 +15,7 @@ import msgspec
 from splitserve.errors import StartupError
 from splitserve.options import Role
 from splitserve.protocol.decoding import UNREADABLE
+from splitserve.protocol.endpoints import tcp_endpoint
 from splitserve.protocol.service import ServiceState, WorkerAddress
 from splitserve.routing.link import LinkError
 from splitserve.routing.pool import EnginePool
@@ -28,6 +29,7 @@ HTTP_TIMEOUT_S = 5.0
 
 class EnginePort(msgspec.Struct):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    host: str | None = None  # if it is on another node
 
 
 class EnginesReply(msgspec.Struct):
@@ -126,6 +128,4 @@ async def _list_engines(client: httpx.AsyncClient, url: str) -> Listing | None:
         raise LinkError(
             f"GET /engines gave {response.status_code} and no engines; is it a Splitserve worker?"
         ) from None
-    host = response.url.host
-    host = f"[{host}]" if ":" in host else host
-    return Listing(reply.pid, tuple(f"tcp://{host}:{engine.port}" for engine in reply.engines))
+    return Listing(reply.pid, tuple(tcp_endpoint(each.host or response.url.host, each.port) for each in reply.engines))

@@ -131,8 +131,9 @@ class Worker:
         self._pid = listing.pid
         for endpoint in listing.endpoints:
             if endpoint not in self._links or not self._links[endpoint].is_open:
-                link = await self._connect(endpoint)
-                self._links = {known: old for known, old in self._links.items() if old.is_open} | {endpoint: link}
+                link = await self._connect(endpoint, is_first=endpoint == listing.endpoints[0])
+                links = {known: old for known, old in self._links.items() if old.is_open} | {endpoint: link}
+                self._links = dict(sorted(links.items(), key=lambda item: item[1].info.dp_rank))
                 self._owner.announce_change()
 
     def close(self, reason: str) -> None:
@@ -140,13 +141,12 @@ class Worker:
         for link in self.links:
             link.close(reason)
 
-    async def _connect(self, endpoint: str) -> EngineLink:
+    async def _connect(self, endpoint: str, *, is_first: bool) -> EngineLink:
         channel = self._owner.open_channel(endpoint)
         info = await greet(channel)
-        host = urlsplit(self.spec.url).hostname
-        link = EngineLink(
-            channel, info, host, self.spec.bootstrap_port, self._on_link_closed, self._on_news, self.spec.revision
-        )
+        host = urlsplit(endpoint if endpoint.startswith("tcp://") else self.spec.url).hostname
+        port = self.spec.bootstrap_port if is_first else None
+        link = EngineLink(channel, info, host, port, self._on_link_closed, self._on_news, self.spec.revision)
         try:
             await self._owner.prepare(link)
         except BaseException:

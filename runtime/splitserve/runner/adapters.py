@@ -26,7 +26,10 @@ NO_SLOT = -1
 class AdapterReader:
     """Settles which adapters fit, and brings them into host memory."""
 
-    def __init__(self, model: Decoder, options: AdapterOptions, download_dir: str | None) -> None:
+    def __init__(
+        self, model: Decoder, options: AdapterOptions, download_dir: str | None, whole: Decoder | None = None
+    ) -> None:
+        """`whole` is the outline of a model of which this rank has a share."""
         self._download_dir = download_dir
         self._own_name = model.own_name
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
@@ -35,7 +38,11 @@ class AdapterReader:
         ranks, targets = [each.rank for each in stored.values()], [each.targets for each in stored.values()]
         self._max_rank = options.max_lora_rank or min(max(ranks, default=DEFAULT_MAX_RANK), MAX_RANK)
         self._targets = options.targets or set().union(*targets) or set(TARGET_MODULES)
-        self._layout = AdapterLayout(model, self._targets)
+        self._layout, self._share = AdapterLayout(model, self._targets), model.share
+        self._whole_shapes = AdapterLayout(whole or model, self._targets).shapes
+        if not self._whole_shapes:
+            targets_named = ", ".join(sorted(self._targets))
+            raise StartupError(f"this model has no layer that can take an adapter for {targets_named}")
         self.initial = {source: self._pack(each, source.lora_path) for source, each in stored.items()}
 
     def read(self, source: AdapterSource) -> Adapter:
@@ -57,9 +64,11 @@ class AdapterReader:
     def _pack(self, stored: StoredAdapter, path: str) -> Adapter:
         stored = StoredAdapter({self._own_name(name) or name: each for name, each in stored.factors.items()})
         self._check_fit(stored, path)
-        packed = self._layout.pack(stored.factors, self._dtype, pins=self._device.type == "cuda")
+        cuts, held = self._share.cuts, self._layout.shapes
+        factors = {name: each.cut(cuts.get(f"{name}.weight")) for name, each in stored.factors.items() if name in held}
+        packed = self._layout.pack(factors, self._dtype, pins=self._device.type == "cuda")
         # In a batch, one adapter's weights are multiplied by the others' zeros.
-        if not torch.stack(packed.values.aminmax()).isfinite().all():
+        if packed.nbytes and not torch.stack(packed.values.aminmax()).isfinite().all():
             raise StartupError(f"{path} has values that are not finite in {self._dtype}")
         return Adapter(_digest(stored), packed)
 
@@ -72,9 +81,9 @@ class AdapterReader:
                 f"{' '.join(sorted(self._targets))}"
             )
         for name, (down, up, _) in stored.factors.items():
-            if name not in self._layout.shapes:
+            if name not in self._whole_shapes:
                 raise StartupError(f"{path} is for another model: this one has no {name[:200]}")
-            if (shape := [len(up), down.shape[1]]) != (own := list(self._layout.shapes[name])):
+            if (shape := [len(up), down.shape[1]]) != (own := list(self._whole_shapes[name])):
                 raise StartupError(f"{path} is for another model: its {name} is {shape}, not {own}")
         num_bytes, free_bytes = self._bytes_for(stored.rank), device_memory(torch.device("cpu")).free_bytes
         if 2 * num_bytes > free_bytes:  # pinned memory comes in powers of two

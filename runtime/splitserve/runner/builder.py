@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
+from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
 from splitserve.layers.adapters import SlotMemory
 from splitserve.layers.quantized import held_bytes
@@ -24,7 +26,7 @@ from splitserve.runner.forward import Forward
 from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.kv_pool import FP8_TYPES, KvPool
 from splitserve.runner.layout import StepSize
-from splitserve.runner.memory import GIB, device_memory, pool_bytes
+from splitserve.runner.memory import GIB, Memory, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
@@ -33,11 +35,16 @@ from splitserve.runner.rows import DeviceRows
 from splitserve.runner.speculation.setup import Speculation
 from splitserve.runner.tile_runner import TileRunner
 from splitserve.runner.tiles import RowTiles
+from splitserve.runner.two_batches import TwoBatches
 from splitserve.runner.vision import Vision, vision_of
 from splitserve.scheduler.step import Capacity, Runner
+from splitserve_kernels.operands import Batch, Rows
 from splitserve_kernels.suite import Kernels
 
+logger = logging.getLogger(__name__)
+
 MIN_POOL_PAGES = 2
+EVEN_ENOUGH = 0.9
 
 
 class RunnerBuilder:
@@ -52,7 +59,9 @@ class RunnerBuilder:
         pooling: Pooling | None = None,
         residence: Residence | None = None,
         speculation: Speculation | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
+        self._ranks = ranks = ranks or Ranks()
         self._residence = residence or Residence(RunnerOptions(), model.embed_tokens.weight.device)
         self._residence.adopt(vars(slots) if slots else {})
         self._speculation = speculation
@@ -63,13 +72,13 @@ class RunnerBuilder:
         self._pooling = pooling
         self.graph_bytes = 0  # what it has set aside for graphs
         self._model = model
-        self._kernels = kernels
+        self._kernels = kernels if ranks.is_last_stage else dataclasses.replace(kernels, sample=_draw_nothing)
         self._options = options
         self._dtype, self._device = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device
         self._kv_dtype = FP8_TYPES.get(options.kv_cache_dtype, self._dtype)
         budget = context_length if limits.chunked_prefill_size == -1 else limits.chunked_prefill_size
         self._limits = Capacity(limits.max_running_requests, budget, context_length, options.page_size, groups=())
-        self._limits = dataclasses.replace(self._limits, vision=vision_of(model, options))
+        self._limits = dataclasses.replace(self._limits, vision=vision_of(model, options), num_stages=ranks.stages.size)
         self._vision = Vision(model, self._limits) if isinstance(model, VisionDecoder) else None
 
     @functools.cached_property
@@ -83,8 +92,10 @@ class RunnerBuilder:
             if self._slots or self._options.kv_cache_dtype != "auto":
                 raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
             self._residence.leave_room(self._estimated_step_bytes())
-            return self._warmed_up(EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling))
-        return self._warmed_up(self._runner_with(self._num_pages(), self._residence.empty_kv))
+            return self._warmed_up(
+                EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling, self._ranks)
+            )
+        return self._warmed_up(self._runner_with(self._agreed_pages(), self._residence.empty_kv))
 
     def complete(self, plain: ModelRunner) -> Runner:
         """`plain` itself, unless there are adapters or drafts."""
@@ -128,8 +139,12 @@ class RunnerBuilder:
             grids=self._vision.grids if self._vision else None,
             follower=self._proposer,
             detects_nan=self._options.enable_nan_detection,
+            ranks=self._ranks,
         )
-        capacity = dataclasses.replace(limits, groups=pool.groups)
+        if (shape := self._ranks.shape).enable_two_batch_overlap:
+            two_batches = TwoBatches(self._ranks.experts, shape.tbo_token_distribution_threshold)
+            forward = dataclasses.replace(forward, two_batches=two_batches)
+        capacity = dataclasses.replace(limits, groups=pool.whole_groups)
         if isinstance(self._model, TileDecoder):
             forward = dataclasses.replace(forward, tiles=RowTiles(self._model, pool, limits))
         if self._pooling:
@@ -138,12 +153,26 @@ class RunnerBuilder:
             return TileRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
         return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
 
+    def _agreed_pages(self) -> int:
+        """The scheduler has one pool, so every rank gets that of the rank with the least room."""
+        ranks = self._ranks
+        counts = ranks.gather(self._num_pages(), int)
+        if ranks.member and not ranks.member.rank and min(counts) < EVEN_ENOUGH * max(counts):
+            least, most = min(counts), max(counts)
+            logger.warning(
+                "The ranks differ in free memory: all get the pool of %d tokens that fits %s, though %d would fit %s",
+                *(least * self._limits.page_size, ranks.shape.name_of(counts.index(least))),
+                *(most * self._limits.page_size, ranks.shape.name_of(counts.index(most))),
+            )
+        return min(counts)
+
     def _num_pages(self) -> int:
         options, limits = self._options, self._limits
         step_bytes = self._step_bytes()
         encoder_bytes = self._vision.peak_bytes() if self._vision and not self._pooling else 0
         self._residence.leave_room(step_bytes + encoder_bytes)
-        memory = device_memory(self._device)
+        self._ranks.gather(None, None)  # all have their weights by then, so those that share a device see the same
+        memory = Memory(*(num_bytes // self._ranks.num_sharers for num_bytes in device_memory(self._device)))
         memory = memory._replace(free_bytes=memory.free_bytes - encoder_bytes - self._round_graph_bytes())
         weight_bytes = self.weight_bytes
         budget_bytes = pool_bytes(
@@ -192,12 +221,18 @@ class RunnerBuilder:
         options, limits = self._options, self._limits
         can_replay = self._device.type == "cuda" and self._kernels.graphs_decode
         can_replay = can_replay and all(model.replays_graphs for model in self._models)
-        if options.disable_cuda_graph or not can_replay:
+        # A graph pads its step, so all ranks must have the same ones.
+        notes = self._ranks.gather((can_replay, num_projection_weights(self._model.layers[0])), tuple[bool, int])
+        if options.disable_cuda_graph or not all(each for each, _ in notes):
             return []
         largest = min(limits.num_rows, limits.max_step_tokens, options.cuda_graph_max_bs or limits.num_rows)
         batch_sizes = sorted(
             {min(size, largest) for size in options.cuda_graph_bs or graphs.decode_batch_sizes(largest)}
         )
-        num_layer_weights = num_projection_weights(self._model.layers[0])
+        num_layer_weights = max(count for _, count in notes)
         max_mixed_tokens = min(limits.max_step_tokens, int(graphs.LAUNCH_BOUND_WORK / num_layer_weights))
         return graphs.graph_sizes(batch_sizes, max_mixed_tokens if self._kernels.graphs_prefill else 0)
+
+
+def _draw_nothing(logits: torch.Tensor, batch: Batch, rows: Rows) -> torch.Tensor:
+    return torch.zeros_like(batch.lengths)

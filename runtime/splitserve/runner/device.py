@@ -50,7 +50,10 @@ def select_device(options: RunnerOptions) -> torch.device:
         usable = "cpu" if accelerator is None else f"{accelerator.type} and cpu"
         raise StartupError(f"--device {kind}: torch {torch.__version__} finds no such device here, only {usable}")
     if options.base_gpu_id >= torch.accelerator.device_count():
-        raise StartupError(f"--base-gpu-id {options.base_gpu_id}: there are {torch.accelerator.device_count()} GPUs")
+        raise StartupError(
+            f"--base-gpu-id and the number of ranks ask for GPU {options.base_gpu_id}, "
+            f"and there are {torch.accelerator.device_count()} GPUs"
+        )
     device = torch.device(kind, options.base_gpu_id)
     torch.accelerator.set_device_index(device)
     torch.set_num_threads(1)  # the host's tensors are tiny, and idle OpenMP threads would spin on the frontend's cores

@@ -1,17 +1,20 @@
 """One step on the device, from entries to sampled tokens. With Triton's kernels it never waits for the device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
 
+from splitserve.distributed.ranks import Ranks
 from splitserve.layers.context import StepContext
 from splitserve.models.decoder import Decoder
 from splitserve.runner.adapters import RowAdapters
 from splitserve.runner.grids import RowGrids
 from splitserve.runner.kv_pool import KvPool
+from splitserve.runner.layout import padding_entries
 from splitserve.runner.tiles import RowTiles
+from splitserve.runner.two_batches import TwoBatches
 from splitserve_kernels.operands import Batch, Entries, GroupBatch, Rows
 from splitserve_kernels.suite import Kernels
 
@@ -59,6 +62,8 @@ class Forward:
     tiles: RowTiles | None = None
     follower: Follower | None = None
     detects_nan: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    two_batches: TwoBatches | None = None
 
     @property
     def device(self) -> torch.device:
@@ -71,20 +76,23 @@ class Forward:
     def compute(self, entries: Entries, embeds: Sequence[Embeds] = (), *, every_token: bool = False) -> Computed:
         return self.run(self.kernels.prepare_batch(entries, self.rows), embeds, every_token=every_token)
 
+    def run_empty(self) -> None:
+        """A pass for the sake of other engines, which need this one's experts."""
+        self.compute(padding_entries(self.device))
+
     def run(self, batch: Batch, embeds: Sequence[Embeds] = (), *, every_token: bool = False) -> Computed:
         """A batch of drafts has logits for every token."""
-        groups = tuple(self.plan_attention(batch, group) for group in range(len(self.pool.groups)))
-        adapters = None if self.adapters is None else self.adapters.for_step(batch)
-        rotation = None if self.grids is None else self.grids.rotation(batch)
-        tiles = None if self.tiles is None else self.tiles.for_step(batch, self.kernels)
         features, taps = self._taps(batch.entries.num_tokens)
-        context = StepContext(self.kernels, batch, groups, self.pool.caches, adapters, rotation, tiles, taps)
+        context = self._context(batch, taps)
         hidden = self.model.embed_tokens(batch.token_ids)
         for first_token, values in embeds:
             hidden[first_token : first_token + len(values)] = values
         final_tap = taps.get(self.model.shape.num_layers)
         every_token = every_token or final_tap is not None
-        hidden = self.model(hidden, context, not every_token)
+        if self.two_batches is None:
+            hidden = self.model(hidden, context, not every_token)
+        else:
+            hidden = self.two_batches.run(self.model, hidden, context, not every_token, self.rows, self._context)
         if final_tap is not None:
             final_tap.copy_(hidden)
         last_hidden = context.keep_last_tokens(hidden) if every_token and batch.ancestors is None else hidden
@@ -94,11 +102,15 @@ class Forward:
     def finish(self, computed: Computed) -> torch.Tensor:
         """Ends the step. Returns a token id per entry."""
         batch = computed.context.batch
-        sampled = self.kernels.sample(computed.logits, batch, self.rows)
+        sampled = self.agreed(self.kernels.sample(computed.logits, batch, self.rows))
         self.kernels.advance_rows(batch, sampled, self.rows)
         if self.follower is not None:
             self.follower.follow_step(computed, self.rows)
         return self.marked(sampled, computed.logits)
+
+    def agreed(self, sampled: torch.Tensor) -> torch.Tensor:
+        """The leader's draw counts, since only it knows the grammars and penalties."""
+        return self.ranks.parts.broadcast(sampled) if self.ranks.is_last_stage else sampled
 
     def marked(self, sampled: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return sampled.masked_fill(logits.amax(1).isnan(), NOT_A_NUMBER) if self.detects_nan else sampled
@@ -112,6 +124,13 @@ class Forward:
         return self.pool.planners[group](
             self.kernels, GroupBatch(batch, page_table, slots, *sizes, is_fp8, kind.window, self.rows.num_prompt_tokens)
         )
+
+    def _context(self, batch: Batch, taps: Mapping[int, torch.Tensor]) -> StepContext:
+        groups = tuple(self.plan_attention(batch, group) for group in range(len(self.pool.groups)))
+        adapters = None if self.adapters is None else self.adapters.for_step(batch)
+        rotation = None if self.grids is None else self.grids.rotation(batch)
+        tiles = None if self.tiles is None else self.tiles.for_step(batch, self.kernels)
+        return StepContext(self.kernels, batch, groups, self.pool.caches, adapters, rotation, tiles, taps)
 
     def _taps(self, num_tokens: int) -> tuple[torch.Tensor | None, dict[int, torch.Tensor]]:
         layers = self.follower.tapped_layers if self.follower else ()

@@ -1,7 +1,7 @@
 """KV pages in host memory, each with all its layers together, so that a run of them is one copy and one record."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -20,12 +20,7 @@ class TorchHostPages:
         self.num_pages = num_pages
         self._groups = [group.transpose(0, 1) for group in groups]
         self._device = groups[0].device
-        num_bytes, free_bytes = num_pages * sum(each[0].nbytes for each in self._groups), _free_host_bytes(groups)
-        if num_bytes > free_bytes:
-            raise StartupError(
-                f"the host's KV tier would take {num_bytes / GIB:.2f} GiB, and only {free_bytes / GIB:.2f} are free; "
-                "lower --hicache-ratio or set --hicache-size"
-            )
+        check_host_room(num_pages * sum(each[0].nbytes for each in self._groups), groups)
         self._pages = [_host_pages_like(each[0], num_pages) for each in self._groups]
         is_gpu = self._device.type == "cuda"
         # One each way, since the link carries both at once.
@@ -66,10 +61,16 @@ def _runs_of(ids: Sequence[int]) -> Iterator[tuple[int, int]]:
         yield run[0], run[-1] + 1
 
 
-def _free_host_bytes(groups: Sequence[torch.Tensor]) -> int:
-    """A pool on the CPU takes its memory only as it fills."""
-    num_promised_bytes = sum(group.nbytes for group in groups if group.is_cpu)
-    return max(int(MAX_SHARE_OF_FREE_MEMORY * device_memory(torch.device("cpu")).free_bytes) - num_promised_bytes, 0)
+def check_host_room(num_bytes: int, pool: Iterable[torch.Tensor]) -> None:
+    num_promised_bytes = sum(group.nbytes for group in pool if group.is_cpu)  # which it takes only as it fills
+    free_bytes = max(
+        int(MAX_SHARE_OF_FREE_MEMORY * device_memory(torch.device("cpu")).free_bytes) - num_promised_bytes, 0
+    )
+    if num_bytes > free_bytes:
+        raise StartupError(
+            f"the host's KV tier would take {num_bytes / GIB:.2f} GiB, and only {free_bytes / GIB:.2f} are free; "
+            "lower --hicache-ratio or set --hicache-size"
+        )
 
 
 def _host_pages_like(page: torch.Tensor, num_pages: int) -> torch.Tensor:

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -22,18 +23,28 @@ FP8_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}  # 
 
 
 def layers_by_kind(model: nn.Module) -> dict[CacheKind, list[CachingLayer]]:
-    """Those with a window come last."""
+    """By their undivided kinds, and with those of other stages. Those with a window come last."""
     layers: dict[CacheKind, list[CachingLayer]] = defaultdict(list)
     for module in model.modules():
         if isinstance(module, CachingLayer):
-            layers[module.cache_kind].append(module)
+            layers[module.whole_kind].append(module)
     return dict(sorted(layers.items(), key=lambda item: item[0].window))
 
 
 def bytes_per_page(model: nn.Module, page_size: int, dtype: torch.dtype) -> list[int]:
-    """Per group."""
-    groups = layers_by_kind(model).items()
-    return [len(layers) * math.prod(kind.page_shape(page_size)) * dtype.itemsize for kind, layers in groups]
+    """Per group, on this rank."""
+    return [
+        sum(math.prod(layer.cache_kind.page_shape(page_size)) for layer in layers if layer.is_here) * dtype.itemsize
+        for layers in layers_by_kind(model).values()
+    ]
+
+
+class Holding(NamedTuple):
+    """What one rank has of a group's pages."""
+
+    layers: tuple[int, ...]
+    first_head: int
+    num_heads: int
 
 
 class KvPool:
@@ -55,14 +66,22 @@ class KvPool:
         self.caches: dict[nn.Module, LayerCache] = {}
         by_kind = layers_by_kind(model)
         self.planners = [layers[0].plan for layers in by_kind.values()]
-        for kind, layers in by_kind.items():
+        self.holdings: list[Holding] = []
+        whole_groups: list[CacheGroup] = []
+        for whole_kind, all_layers in by_kind.items():
+            kind, held = all_layers[0].cache_kind, {i: layer for i, layer in enumerate(all_layers) if layer.is_here}
+            layers, make = list(held.values()), empty if held else torch.empty
             slides = num_sliding_pages > 0 and len(groups) == len(by_kind) - 1
             count = num_sliding_pages if slides else num_pages
-            memory = empty(len(layers), count, *kind.page_shape(page_size), dtype=dtype, device=device)
+            memory = make(len(layers), count, *kind.page_shape(page_size), dtype=dtype, device=device)
             self.caches |= {layer: LayerCache(len(groups), pages) for layer, pages in zip(layers, memory, strict=True)}
             self._memory.append(memory)
             groups.append(CacheGroup(kind, len(layers), count, memory[:, 0].nbytes, slides))
+            page_bytes = len(all_layers) * math.prod(whole_kind.page_shape(page_size)) * dtype.itemsize
+            whole_groups.append(replace(groups[-1], kind=whole_kind, num_layers=len(all_layers), page_bytes=page_bytes))
+            self.holdings.append(Holding(tuple(held), all_layers[0].first_head, kind.num_kv_heads))
         self.groups = tuple(groups)
+        self.whole_groups = tuple(whole_groups)  # of all the engine's ranks together
         self.page_size = page_size
         self.dtype = dtype
         self.device = device

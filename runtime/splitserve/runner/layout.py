@@ -33,6 +33,12 @@ class StepSize(NamedTuple):
         return Entries(rows, token_starts, self.num_tokens, self.num_decodes, self.num_prefills, fresh_prompts)
 
 
+def padding_entries(device: torch.device) -> Entries:
+    """A step of one token that belongs to no row. It changes no row and no page."""
+    nothing = torch.zeros(4, dtype=torch.int32, device=device)
+    return Entries(nothing[:1], nothing[:2], 1, 1, 0)
+
+
 @dataclass(frozen=True, slots=True)
 class StepLayout:
     """Entries of one token come first, and the longest first, so that no long sequence is left to finish alone."""

@@ -1,6 +1,7 @@
 """Replaces the weights of a running model. They are checked in host memory, then copied in place, where graphs look."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ import xxhash
 from msgspec.structs import replace
 
 from splitserve.errors import StartupError
+from splitserve.layers.cuts import INPUTS
 from splitserve.layers.quantized import Matrix, QuantizedLinear, first_rows, quantized_views, tensors_of
 from splitserve.layers.weights import derive_weights
 from splitserve.loading.checkpoint import Checkpoint
@@ -33,7 +35,18 @@ MAX_HEADER_BYTES = 2**20
 MAX_READ_VALUES = 2**22
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class StagedWeights:
+    content: str  # a digest of what was read
+    install: Callable[[ModelInfo], ModelInfo]
+
+    def __call__(self, info: ModelInfo) -> ModelInfo:
+        return self.install(info)
+
+
 class LiveWeights:
+    """It takes and checks the whole model's tensors, and keeps this rank's share of them."""
+
     def __init__(
         self,
         model: Decoder,
@@ -46,27 +59,38 @@ class LiveWeights:
         self._locate = locate
         self._quantization = checkpoint.config.quantization
         self._places: dict[str, Matrix] = {**checkpoint_views(model), **quantized_views(model)}
-        self._views = {name: _as_unquantized(place, checkpoint.config.dtype) for name, place in self._places.items()}
         self._transposed = {
             f"{path}.weight"
             for path, layer in model.named_modules()
             if isinstance(layer, QuantizedLinear) and layer.is_stored_transposed
         }
-        self._views |= {name: self._views[name].t() for name in self._transposed}
-        embedding = next(name for name, each in model.named_parameters() if each is model.embed_tokens.weight)
-        self._aliases = {"lm_head.weight": embedding} if model.shape.tied_head else {}
         self._model = model
         self._checkpoint = checkpoint
         self._identity = checkpoint.identity()  # now, since a trainer may write over these files
         self._options = options
         self._kv_layout = kv_layout
 
+    @functools.cached_property
+    def _outline(self) -> Decoder:
+        return self._checkpoint.outline()
+
+    @functools.cached_property
+    def _views(self) -> dict[str, torch.Tensor]:
+        """Of the whole model, unquantized and without values."""
+        return checkpoint_views(self._outline)
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        model = self._outline
+        embedding = next(name for name, each in model.named_parameters() if each is model.embed_tokens.weight)
+        return {"lm_head.weight": embedding} if model.shape.tied_head else {}
+
     @property
     def max_upload_bytes(self) -> int:
         names = [*self._views, *self._aliases.values()]
         return MAX_HEADER_BYTES + sum(self._views[name].numel() for name in names) * torch.float32.itemsize
 
-    def stage_from_disk(self, model_path: str) -> Callable[[ModelInfo], ModelInfo]:
+    def stage_from_disk(self, model_path: str) -> StagedWeights:
         self._check_updatable()
         source = ModelSource.open(model_path, None, self._options.download_dir)
         self._check_config(source)
@@ -77,9 +101,12 @@ class LiveWeights:
             tensors = self._checked_copies({name: stored[name] for name in self._views})
         if weight_file_digests(files) != digests:
             raise StartupError(f"{model_path} changed while it was being read")
-        return lambda info: self._install(tensors, replace(info, model_path=model_path), self._identity(digests))
+        identity = self._identity(digests)
+        return StagedWeights(
+            identity, lambda info: self._install(tensors, replace(info, model_path=model_path), identity)
+        )
 
-    def stage_upload(self, file: Path) -> Callable[[ModelInfo], ModelInfo]:
+    def stage_upload(self, file: Path) -> StagedWeights:
         self._check_updatable()
         with open_safetensors([file], called="the upload as a safetensors file") as given:
             # Sorted, so that where a tied pair comes whole, the same one of the two wins everywhere.
@@ -89,18 +116,38 @@ class LiveWeights:
                 raise StartupError("there is no tensor to update")
             check_match({name: self._views[name] for name in named}, named)
             tensors = self._checked_copies(named)
-        digests = [f"{name}={_digest(each)}" for name in sorted(tensors) for each in tensors_of(tensors[name])]
-        return lambda info: self._install(tensors, info, fingerprint([info.model_fingerprint, *digests]))
+            content = fingerprint(
+                f"{name}={_digest(named[name].to(self._views[name].dtype))}" for name in sorted(named)
+            )
+        return StagedWeights(
+            content, lambda info: self._install(tensors, info, fingerprint([info.model_fingerprint, content]))
+        )
 
     def read(self, name: str, num_rows: int) -> list[Any]:
+        return self.read_held(name, num_rows).tolist()
+
+    def read_held(self, name: str, num_rows: int) -> torch.Tensor:
+        """In float32, with NaN for the values that only other ranks hold."""
         own_name = self._own_name(name)
         rows = self._views[own_name][:num_rows]
         if rows.numel() > MAX_READ_VALUES:
             raise StartupError(f"truncate_size: that is {rows.numel()} values, and the limit is {MAX_READ_VALUES}")
-        place = self._place_of(own_name)
-        if own_name in self._transposed:
-            return first_rows(place, len(place)).t()[:num_rows].tolist()
-        return first_rows(place, num_rows).tolist()
+        values = torch.full(rows.shape, torch.nan)
+        if own_name not in self._places:
+            return values
+        place, cut = self._place_of(own_name), self._model.share.as_stored().cuts.get(own_name)
+        held = (
+            first_rows(place, len(place)).t()[:num_rows]
+            if own_name in self._transposed
+            else first_rows(place, num_rows)
+        )
+        if cut is None:
+            return values.copy_(held)
+        indices = cut.indices
+        if isinstance(place, Quantized) and place.order is not None and cut.axis == INPUTS:
+            indices = place.order.cpu().sort().values
+        indices = indices[indices < values.shape[cut.axis]]
+        return values.index_copy_(cut.axis, indices, held.narrow(cut.axis, 0, len(indices)))
 
     def _place_of(self, name: str) -> Matrix:
         if not isinstance(place := self._places[name], Quantized):
@@ -139,7 +186,8 @@ class LiveWeights:
 
     def _checked_copies(self, stored: Mapping[str, torch.Tensor]) -> dict[str, Matrix]:
         """They are quantized here too, since the device may have no memory to spare for that."""
-        num_bytes = sum(self._places[name].nbytes for name in stored)
+        share, names = self._model.share, [name for name in stored if name in self._places]
+        stored_share, num_bytes = share.as_stored(), sum(self._places[name].nbytes for name in names)
         if num_bytes > (free_bytes := device_memory(torch.device("cpu")).free_bytes):
             raise StartupError(
                 f"checking the new weights takes {num_bytes / GIB:.2f} GiB of host memory, "
@@ -147,15 +195,19 @@ class LiveWeights:
             )
 
         def checked_copy(name: str) -> Matrix:
-            tensor = stored[name].to(self._views[name].dtype, copy=True)
+            recipe = self._quantization if isinstance(self._places[name], Quantized) else None
+            tensor = stored[name] if recipe else stored_share.take(name, stored[name])
+            tensor = tensor.to(self._views[name].dtype, copy=True)
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
-            if isinstance(self._places[name], Quantized) and isinstance(self._quantization, Recipe):
-                return quantize(tensor.t().contiguous() if name in self._transposed else tensor, self._quantization)
+            if isinstance(recipe, Recipe):
+                return share.take(
+                    name, quantize(tensor.t().contiguous() if name in self._transposed else tensor, recipe)
+                )
             return tensor
 
         with ThreadPoolExecutor(min(MAX_LOADING_THREADS, os.cpu_count() or 1)) as threads:
-            return dict(zip(stored, threads.map(checked_copy, stored), strict=True))
+            return dict(zip(names, threads.map(checked_copy, names), strict=True))
 
     def _install(self, tensors: Mapping[str, Matrix], info: ModelInfo, model_fingerprint: str) -> ModelInfo:
         for name, matrix in tensors.items():
@@ -178,11 +230,5 @@ def _by_expert(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Ten
             yield f"{stacked[1]}.{expert}.{kind}_proj.weight", matrix
 
 
-def _as_unquantized(place: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(place, Quantized):
-        return torch.empty(len(place), place.num_inputs, dtype=dtype, device="meta")
-    return place
-
-
 def _digest(tensor: torch.Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
+    return xxhash.xxh3_128_hexdigest(tensor.contiguous().view(torch.uint8).numpy().data)

@@ -22,7 +22,8 @@ class PoolSizes:
 
     @classmethod
     def of(cls, model: nn.Module, options: RunnerOptions, context_length: int, dtype: torch.dtype) -> "PoolSizes":
-        *others, last = bytes_per_page(model, options.page_size, dtype)
+        # A stage may have no layer of a group, and still counts its pages.
+        *others, last = (max(each, 1) for each in bytes_per_page(model, options.page_size, dtype))
         window = list(layers_by_kind(model))[-1].window
         if not (others and window) or options.disable_hybrid_swa_memory:
             return cls(sum(others) + last)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from splitserve.cache.groups import CacheGroup, FullAttention
+from splitserve.distributed.ranks import Ranks
 from splitserve.layers.context import StepContext
 from splitserve.layers.pooling import Pooler
 from splitserve.loading.pooling import Pooling
@@ -74,7 +75,7 @@ class EncoderRunner(PoolingRunner):
     """Each entry is a whole prompt, since the scheduler cuts none that fits a step."""
 
     @classmethod
-    def without_kv(cls, model: Encoder, kernels: Kernels, limits: Capacity, pooling: Pooling) -> Self:
+    def without_kv(cls, model: Encoder, kernels: Kernels, limits: Capacity, pooling: Pooling, ranks: Ranks) -> Self:
         """Its pages hold nothing. The scheduler counts them all the same, and has enough for two steps."""
         dtype, device, page_size = model.embed_tokens.weight.dtype, model.embed_tokens.weight.device, limits.page_size
         max_step_tokens = max(limits.max_step_tokens, limits.context_length)
@@ -82,7 +83,7 @@ class EncoderRunner(PoolingRunner):
         groups = (CacheGroup(FullAttention(0, 0), num_layers=0, num_pages=num_pages, page_bytes=0),)
         capacity = replace(limits, max_step_tokens=max_step_tokens, groups=groups, skips_prefixes=False)
         rows = DeviceRows(limits.num_rows, limits.context_length, len(groups), page_size, device)
-        forward = Forward(model, kernels, rows.columns, KvPool(model, 0, page_size, dtype, device))
+        forward = Forward(model, kernels, rows.columns, KvPool(model, 0, page_size, dtype, device), ranks=ranks)
         return cls.of(capacity, rows, forward, pooling)
 
     def _hidden_states(self, plan: StepPlan, layout: StepLayout) -> tuple[Tensor, Batch]:

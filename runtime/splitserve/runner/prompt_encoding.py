@@ -8,9 +8,9 @@ import torch
 from splitserve.layers.context import StepContext
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.forward import Forward
+from splitserve.runner.layout import padding_entries
 from splitserve.runner.staging import upload
 from splitserve.scheduler.step import RowSetup
-from splitserve_kernels.operands import Entries
 
 
 @torch.inference_mode()
@@ -40,8 +40,8 @@ def _encode(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup])
     (new,) = np.nonzero(positions >= num_cached)
     new_tokens, new_rows, new_positions = upload(np.stack([new, rows[new], positions[new]]), device)
 
-    nothing = token_ids.new_zeros(4)  # the encoder's layers need a step's context only for its kernels
-    batch = forward.kernels.prepare_batch(Entries(nothing[:1], nothing[:2], 1, 1, 0), forward.rows)
+    # The encoder's layers need a step's context only for its kernels.
+    batch = forward.kernels.prepare_batch(padding_entries(device), forward.rows)
     for layer, keys_and_values in model.encode(token_ids, lengths, StepContext(forward.kernels, batch, (), {})):
         group, pages = forward.pool.caches[layer]
         page_ids = forward.rows.page_tables[group, new_rows, new_positions // page_size].long()

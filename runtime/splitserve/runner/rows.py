@@ -46,6 +46,23 @@ class DeviceRows:
             (first_word + group * group_stride + row * row_stride + first_index, page_ids)
             for group, row, first_index, page_ids in grants
         ]
+        self._write(runs)
+
+    def set_tails(self, tails: Sequence[tuple[int, int, int]]) -> None:
+        """Each has a row, the number of its tokens, and the last of those, which has no KV yet."""
+        runs: list[Run] = []
+        for row, num_tokens, token_id in tails:
+            words = (
+                ("tokens", num_tokens - 1, token_id),
+                ("num_known", 0, num_tokens),
+                ("num_computed", 0, num_tokens - 1),
+            )
+            for name, offset, value in words:
+                first_word, strides = self._layout[name]
+                runs.append((first_word + row * strides[0] + offset, [value]))
+        self._write(runs)
+
+    def _write(self, runs: Sequence[Run]) -> None:
         if runs:
             indices, values = upload(_flatten(runs), self._words.device)
             self._words[indices] = values.int()

@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from splitserve.distributed.member import Member
+from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
+from splitserve.models.dividing import divide_target
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
 from splitserve.options.adapters import AdapterOptions
@@ -23,6 +27,7 @@ from splitserve.runner.kv_pool import FP8_TYPES, PAGE_LAYOUT_VERSION
 from splitserve.runner.live_weights import LiveWeights
 from splitserve.runner.memory import device_memory
 from splitserve.runner.memory_saver import MemorySaver
+from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.residence import Residence
 from splitserve.runner.sparsity import Sparsity
@@ -45,6 +50,7 @@ class StartedRunner:
     memory: MemoryUsage
     adapters: AdapterReader | None
     saver: MemorySaver | None
+    plain: ModelRunner
 
 
 def start_runner(
@@ -53,26 +59,45 @@ def start_runner(
     limits: SchedulerOptions,
     adapters: AdapterOptions | None = None,
     drafts: SpeculationOptions | None = None,
+    member: Member | None = None,
 ) -> StartedRunner:
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
     device = select_device(options)
+    ranks = Ranks() if member is None else Ranks.connect(member, device)
     checkpoint = Checkpoint.fetch(model)
     config = checkpoint.config
     sparsity = Sparsity.of(options, config)
-    planned = SpeculationPlan.of(drafts, model, checkpoint) if drafts and drafts.is_enabled else None
+    planned = SpeculationPlan.of(drafts, model, checkpoint, ranks) if drafts and drafts.is_enabled else None
+    if ranks.shape.divides_model:
+        divide = partial(divide_target, ranks=ranks, lends_embedding=bool(planned and planned.draft))
+        checkpoint = replace(checkpoint, divide=divide)
     memory_before = device_memory(device)
     residence = Residence(options, device)
     residence.check_room(checkpoint.weight_bytes())
     try:
         decoder, model_fingerprint = residence.load(checkpoint)
+        _check_alike(ranks, "weights or tokenizer files", model_fingerprint)
         speculation = planned.load(decoder, residence, limits.max_running_requests) if planned else None
         kernels = select_kernels(options, device, decoder, speculation.proposer.model if speculation else None)
         if sparsity:
             sparsity.add_to(decoder)
-        reader = AdapterReader(decoder, adapters, model.download_dir) if adapters and adapters.is_enabled else None
+        reader = None
+        if adapters and adapters.is_enabled:
+            outline = checkpoint.outline() if ranks.shape.divides_model else None
+            reader = AdapterReader(decoder, adapters, model.download_dir, outline)
+            _check_alike(ranks, "adapters", " ".join(each.digest for each in reader.initial.values()))
         slots = None if reader is None else reader.allocate_slots()
         builder = RunnerBuilder(
-            decoder, kernels, config.context_length, options, limits, slots, config.pooling, residence, speculation
+            decoder,
+            kernels,
+            config.context_length,
+            options,
+            limits,
+            slots,
+            config.pooling,
+            residence,
+            speculation,
+            ranks,
         )
         runner = builder.build()
         whole = builder.complete(runner)
@@ -107,10 +132,25 @@ def start_runner(
     if config.pooling:
         logger.info("Each prompt gives %d values, by: %s", config.pooling.info.size, config.pooling.description)
     weights = LiveWeights(decoder, checkpoint, model, layout, residence.locate)
-    kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.capacity.groups)
+    kv_bytes = sum(group.num_pages * group.page_bytes for group in runner.forward.pool.groups)
     memory = MemoryUsage(weight_bytes=builder.weight_bytes, kv_bytes=kv_bytes, graph_bytes=builder.graph_bytes)
     logger.info("%s", memory_summary(str(device), memory_before, memory, runner.capacity))
     profiler = TorchProfiler(device)
     return StartedRunner(
-        whole, runner.forward.pool, info, checkpoint.tokenizer_files, weights, profiler, memory, reader, residence.saver
+        whole,
+        runner.forward.pool,
+        info,
+        checkpoint.tokenizer_files,
+        weights,
+        profiler,
+        memory,
+        reader,
+        residence.saver,
+        runner,
     )
+
+
+def _check_alike(ranks: Ranks, subject: str, digest: str) -> None:
+    digests = ranks.gather(digest, str)
+    if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+        raise StartupError(f"{ranks.shape.name_of(others[0])} has other {subject} than rank 0")

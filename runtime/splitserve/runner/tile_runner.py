@@ -15,11 +15,11 @@ import torch
 from msgspec.structs import replace
 
 from splitserve.layers.context import StepAdapters, StepContext
+from splitserve.runner.layout import padding_entries
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.staging import PendingTokens
 from splitserve.scheduler.pictures import Placement, text_start
 from splitserve.scheduler.step import PageGrant, PendingStep, RowExtras, RowSetup, StepPlan, StepResult
-from splitserve_kernels.operands import Entries
 
 Item = TypeVar("Item")
 
@@ -71,11 +71,11 @@ class TileRunner(ModelRunner):
         assert self.vision is not None
         assert forward.tiles is not None
         embeddings, adapters = self.vision.embeddings_of(placement), None
-        nothing = forward.rows.num_known.new_zeros(4)  # a projection needs a context only for kernels and adapters
         if forward.adapters is not None and adapter is not None:
-            slots = nothing.new_full((embeddings.shape[0] * embeddings.shape[1],), adapter.slot)
+            slots = forward.rows.num_known.new_full((embeddings.shape[0] * embeddings.shape[1],), adapter.slot)
             adapters = StepAdapters(forward.adapters.weights, slots, slots)
-        batch = forward.kernels.prepare_batch(Entries(nothing[:1], nothing[:2], 1, 1, 0), forward.rows)
+        # A projection needs a context only for kernels and adapters.
+        batch = forward.kernels.prepare_batch(padding_entries(forward.device), forward.rows)
         first = placement.picture.position + placement.tokens.start
         forward.tiles.store(
             embeddings, beginning.page_ids, first, StepContext(forward.kernels, batch, (), {}, adapters)

@@ -79,7 +79,7 @@ class RowTiles:
             picture_tokens=self._info.max_picture_tokens,
             tile_patches=self._model.tile_patches,
         )
-        shape = self._model.shape
+        shape = self._pool.groups[0].kind
         sizes = self._pool.page_size, shape.num_kv_heads, shape.head_dim * self._model.embed_tokens.weight.itemsize
         attend = kernels.plan_tiles(GroupBatch(batch, self._page_table, batch.slots[0], *sizes), sights)
         return StepTiles(attend, self._caches, is_before[:, None])

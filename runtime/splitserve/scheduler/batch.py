@@ -11,6 +11,7 @@ from splitserve.scheduler.step import Capacity, DraftShape, PageGrant, RowSetup,
 class Batch:
     def __init__(self, number: int, capacity: Capacity) -> None:
         self.number = number
+        self.num_stages = capacity.num_stages
         self.num_free_tokens = capacity.max_step_tokens
         self.requests: list[Request] = []
         self.lengths: list[int] = []  # each request's computed tokens after this step, or more until rounds are settled

@@ -14,6 +14,7 @@ from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.pictures import PictureBudget
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.seats import Seats
+from splitserve.scheduler.stages import due_for_step
 from splitserve.scheduler.tiers import Tiers
 from splitserve.scheduler.transfers import Lease, Transfers
 from splitserve.scheduler.waiting import WaitingQueue
@@ -80,7 +81,7 @@ class Planner:
             self._preempt(request)
 
     def _add_running(self, batch: Batch) -> list[Request]:
-        others = batch.add_steady(self._running)
+        others = batch.add_steady(due_for_step(self._running, batch.num_stages))
         others = [request for request in others if request.num_scheduled_tokens < request.max_computed_tokens]
         # Answers in progress go ahead of a long prompt, which would leave them no budget.
         others.sort(key=lambda request: request.num_due_tokens > 1)

@@ -41,6 +41,8 @@ class Drafting(Speculation):
         self._num_accepted = self._num_tried = 0.0
 
     def deepen(self, batch: Batch) -> None:
+        if batch.num_stages > 1 and batch.number > self._seats.num_retired_steps + 1:
+            return  # the last stage drafts, so the others would stand still until it is free
         if not batch.requests or batch.prefilling or (shape := self._best_shape(len(batch.requests))) is None:
             return
         if not all(map(_is_answering, batch.requests)) or max(batch.lengths) + shape.num_slots > self._context_length:

@@ -51,6 +51,7 @@ class Capacity:
     skips_prefixes: bool = True  # a prompt's first tokens need no step if their KV is cached
     vision: VisionInfo | None = None
     rounds: tuple[RoundOffer, ...] = ()
+    num_stages: int = 1  # with more, a row may not be in a step while a draw of its own is in flight
 
 
 @dataclass(frozen=True, eq=False)

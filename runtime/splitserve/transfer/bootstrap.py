@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.transfer.budget import ConnectionBudget
 from splitserve.transfer.channel import Channel
-from splitserve.transfer.frames import Claim, HandoffError
+from splitserve.transfer.frames import Claim, Elsewhere, HandoffError
 from splitserve.transfer.handshake import authenticate_receiver
 
 logger = logging.getLogger(__name__)
@@ -27,15 +28,34 @@ class Room:
     stirred: asyncio.Event = field(default_factory=asyncio.Event)  # by the pairing, or by the receiver's leaving
 
 
+@dataclass(frozen=True)
+class Siblings:
+    """The engines of a worker. Other routers than ours know one bootstrap port for them all."""
+
+    own_rank: int = 0
+    places: Sequence[Elsewhere] = ()
+
+    def place_for(self, claim: Claim) -> Elsewhere | None:
+        if claim.rank is None or not self.places or (rank := claim.rank % len(self.places)) == self.own_rank:
+            return None
+        return self.places[rank]
+
+
 class BootstrapServer:
     def __init__(
-        self, listener: socket.socket, secret: ClusterSecret, timeout_s: float, budget: ConnectionBudget
+        self,
+        listener: socket.socket,
+        secret: ClusterSecret,
+        timeout_s: float,
+        budget: ConnectionBudget,
+        siblings: Siblings,
     ) -> None:
         listener.setblocking(False)
         self._listener = listener
         self._secret = secret
         self._timeout_s = timeout_s
         self._budget = budget
+        self._siblings = siblings
         self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES)
         self._rooms: dict[int, Room] = {}
         self._unpaired: set[asyncio.Task[None]] = set()
@@ -103,7 +123,11 @@ class BootstrapServer:
                 claim = await channel.receive(Claim)
             finally:
                 self._handshakes.release()
-            await self._meet_sender(channel, claim)
+            if place := self._siblings.place_for(claim):
+                await channel.send(place)
+                channel.close()
+            else:
+                await self._meet_sender(channel, claim)
         except HandoffError as error:
             logger.info("The bootstrap server turned %s away: %s", host, error)
             channel.close()

@@ -57,7 +57,7 @@ class Exchange:
     _leases: asyncio.Queue[Lease] = field(default_factory=lambda: asyncio.Queue(1))
 
     def claim(self, local: LocalEnd) -> Claim:
-        return Claim(self.handoff.room, local.model.kv_fingerprint, self.tokens_digest)
+        return Claim(self.handoff.room, local.model.kv_fingerprint, self.tokens_digest, self.handoff.sender_rank)
 
     def lend(self, lease: Lease) -> None:
         """A lease covers all that came before it, so only the latest is kept."""

@@ -5,7 +5,7 @@
                                       <-     Response
     Proof                             ->
                                       <-     Claim
-    Paired                            ->     when the sender's request is there too
+    Paired                            ->     when the sender's request is there too; or Elsewhere, at once
                                       <-     Want, when it has set pages aside
     Pages, ..., Pages, Done           ->     while the prompt is computed
                                       <-     Taken, after each `Pages` whose bytes are in the sender's window
@@ -58,6 +58,14 @@ class Claim(Frame, frozen=True):
     room: int
     kv_fingerprint: str
     tokens_digest: bytes  # two prompts that meet in one room by mistake must not get each other's KV
+    rank: int | None = None  # of the sender within its worker, modulo their number; None is whoever listens here
+
+
+class Elsewhere(Frame, frozen=True):
+    """Answers a claim with the rank of another engine: where that one listens."""
+
+    host: str  # empty for the same
+    port: int
 
 
 class Paired(Frame, frozen=True, omit_defaults=True):
@@ -101,4 +109,5 @@ class KeepAlive(Frame, frozen=True):
     pass
 
 
-AnyFrame = Challenge | Response | Proof | Claim | Paired | Want | Pages | Taken | Done | Received | Refused | KeepAlive
+Greeting = Challenge | Response | Proof | Claim | Elsewhere | Paired
+AnyFrame = Greeting | Want | Pages | Taken | Done | Received | Refused | KeepAlive

@@ -16,7 +16,7 @@ from splitserve.protocol.messages import Handoff, ModelInfo
 from splitserve.protocol.prefixes import key_ids_of
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.transfers import Ended, Lease, Ready, TransferEvent
-from splitserve.transfer.bootstrap import BootstrapServer
+from splitserve.transfer.bootstrap import BootstrapServer, Siblings
 from splitserve.transfer.budget import ConnectionBudget
 from splitserve.transfer.exchange import Exchange, LocalEnd
 from splitserve.transfer.figures import HandoffFigures
@@ -34,12 +34,23 @@ class PeerTransfers:
     The public methods are for the scheduler's thread, and the others run on this one's. `wake` announces an event.
     """
 
-    def __init__(self, local: LocalEnd, role: Role, listener: socket.socket | None, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        local: LocalEnd,
+        role: Role,
+        listener: socket.socket | None,
+        wake: Callable[[], None],
+        siblings: Siblings | None = None,
+    ) -> None:
         self.figures = HandoffFigures(local.windows)
         self._prompt_side = "send" if role == "prefill" else "receive"
         self._local = local
         self._budget = ConnectionBudget.of_process()
-        self._bootstrap = BootstrapServer(listener, local.secret, local.timeout_s, self._budget) if listener else None
+        self._bootstrap = None
+        if listener is not None:
+            self._bootstrap = BootstrapServer(
+                listener, local.secret, local.timeout_s, self._budget, siblings or Siblings()
+            )
         self._wake = wake
         self._events: deque[TransferEvent] = deque()
         self._open: dict[Request, tuple[Exchange, asyncio.Task[None]]] = {}

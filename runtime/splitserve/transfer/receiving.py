@@ -6,20 +6,30 @@ from collections.abc import Sequence
 from splitserve.scheduler.transfers import Lease
 from splitserve.transfer.channel import Channel
 from splitserve.transfer.exchange import Exchange, LocalEnd
-from splitserve.transfer.frames import TCP, Done, HandoffError, Pages, Paired, Received, Taken, Want
+from splitserve.transfer.frames import TCP, Done, Elsewhere, HandoffError, Pages, Paired, Received, Taken, Want
 from splitserve.transfer.handshake import authenticate_sender
 from splitserve.transfer.windows import PeerWindow
 
 
 async def receive(exchange: Exchange, local: LocalEnd) -> None:
-    channel = await Channel.connect(exchange.handoff.host, exchange.handoff.port, local.timeout_s)
+    host, port = exchange.handoff.host, exchange.handoff.port
+    place = await _receive_at(host, port, exchange, local)
+    if place and await _receive_at(place.host or host, place.port, exchange, local):
+        raise HandoffError("the peer that was named in turn named another")
+
+
+async def _receive_at(host: str, port: int, exchange: Exchange, local: LocalEnd) -> Elsewhere | None:
+    channel = await Channel.connect(host, port, local.timeout_s)
     with contextlib.closing(channel):
         await authenticate_sender(channel, local.secret)
         await channel.send(exchange.claim(local))
         try:
-            paired = await channel.receive(Paired)
+            paired = await channel.receive(Paired, Elsewhere)
         except HandoffError as error:
             raise HandoffError(f"not paired in room {exchange.handoff.room}: {error}") from None
+        if isinstance(paired, Elsewhere):
+            return paired
+        assert isinstance(paired, Paired)
         exchange.is_paired = True
         exchange.on_ready()
         async with channel.kept_alive(), local.windows.reach(paired.windows) as window:
@@ -30,6 +40,7 @@ async def receive(exchange: Exchange, local: LocalEnd) -> None:
             await _take_token(exchange, local, channel, done)
         with contextlib.suppress(HandoffError):  # all is here, whatever has become of the sender
             await channel.send(Received())
+    return None
 
 
 async def _take_token(exchange: Exchange, local: LocalEnd, channel: Channel, done: Done) -> None:

@@ -1,7 +1,7 @@
 """Fills a model from a GGUF file, one tensor at a time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from splitserve.layers.weights import Projection, allocate, replace_projections
 from splitserve.loading.gguf.blocks import FLOAT_TYPES, unpack
 from splitserve.loading.gguf.header import StoredTensor, read_header
 from splitserve.loading.gguf.settings import ROPE_FACTORS
+from splitserve.loading.quantized_weights import read_shares
 from splitserve.loading.weights import checkpoint_views
 from splitserve.models.decoder import Decoder
 from splitserve.progress import tracked
@@ -56,20 +57,26 @@ def load_gguf(model: Decoder, parts: Sequence[Path], dtype: torch.dtype, device:
         tensors = (stored.get(_stored_name(f"{name}.weight")) for name in shapes)
         if all(tensor is None or tensor.type.name in FLOAT_TYPES for tensor in tensors):
             return layer
-        return QuantizedLinear(layer, [take(f"{name}.weight", shape) for name, shape in shapes.items()])
+        return QuantizedLinear(layer, read_shares(model, shapes, lambda name, shape: take(f"{name}.weight", shape)))
 
     replace_projections(model, replace)
     allocate(model, device)
     for name, view in tracked("Loading the weights", checkpoint_views(model).items()):
-        matrix = take(name, tuple(view.shape))
+        matrix = model.share.take(name, take(name, tuple(model.share.outline_of(name, view).shape)))
         if isinstance(matrix, Quantized):
             for first in range(0, len(view), WIDENED_ROWS):
                 rows = slice(first, first + WIDENED_ROWS)
                 view[rows] = dequantize(matrix.rows(rows), dtype)
         else:
             view.copy_(matrix)
-    for name in stored.keys() - {"output.weight"}:  # which a model that embeds has no use for
+    for name in stored.keys() - {"output.weight"} - _lacked_names(model, stored):  # a model that embeds has no head
         raise StartupError(f"{parts[0]} has a tensor, {name}, for which its metadata leaves no place")
+
+
+def _lacked_names(model: Decoder, names: Iterable[str]) -> set[str]:
+    """Those that only other ranks hold."""
+    layers = {stored: own for own, stored in LAYER_NAMES.items()} | {"blk": "layers", "attn_output": "self_attn.o_proj"}
+    return {name for name in names if model.share.lacks(".".join(layers.get(word, word) for word in name.split(".")))}
 
 
 def _stored_name(own_name: str) -> str:

@@ -1,6 +1,7 @@
 """What makes drafts. They decide how fast an answer comes, and never what it says."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -47,6 +48,16 @@ class Proposer:
 class NgramProposer(Proposer):
     def propose(self, forward: Forward, roots: Batch, shape: DraftShape) -> Tree:
         return chain_of(forward.kernels.continue_ngrams(roots, forward.rows, shape.depth))
+
+
+class DistantProposer(Proposer):
+    """Stands in an earlier stage for the proposer of the last, which then fills its drafts in."""
+
+    def __init__(self, model: Decoder | None, tapped_layers: Sequence[int]) -> None:
+        self.model, self.tapped_layers = model, tuple(tapped_layers)
+
+    def propose(self, forward: Forward, roots: Batch, shape: DraftShape) -> Tree:
+        return chain_of(roots.token_ids.new_zeros(len(roots.entries), shape.num_nodes))
 
 
 class ModelProposer(Proposer):

@@ -37,6 +37,7 @@ class Round:
         """`entries` have one token each."""
         forward, kernels, rows, num_nodes = self.forward, self.forward.kernels, self.forward.rows, self.shape.num_nodes
         tree, shifts = self.proposer.propose(forward, kernels.prepare_batch(entries, rows), self.shape), None
+        self._agree_on(tree)
         if self.shape.num_branches > 1:
             shifts = tree.depths - torch.arange(num_nodes, dtype=torch.int32, device=self.device)
         batch = draft_batch(kernels, rows, entries, tree.token_ids, tree.ancestors, position_shifts=shifts)
@@ -48,10 +49,16 @@ class Round:
     @torch.inference_mode()
     def finish(self, verified: Verified) -> Verdict:
         forward, (tree, computed, samples) = self.forward, verified
-        batch = computed.context.batch
+        batch, samples = computed.context.batch, forward.agreed(samples)
         verdict = forward.kernels.accept_drafts(batch, tree, samples, forward.rows)
         self.proposer.follow_round(computed, samples.view(-1), batch.entries.token_starts[:-1] + verdict.paths[:, -1])
         if self.shape.num_branches > 1:
             for group, slots in enumerate(batch.slots):
                 forward.kernels.compact_paths(forward.pool.layers_of(group), slots, verdict.paths)
         return verdict
+
+    def _agree_on(self, tree: Tree) -> None:
+        """Every rank verifies the leader's drafts."""
+        stages = self.forward.ranks.stages
+        for column in tree[:4] if self.shape.num_branches > 1 else tree[:1]:
+            stages.broadcast(self.forward.agreed(column), stages.size - 1)

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
+from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
 from splitserve.layers.attention import CachingLayer
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.drafts import Draft
 from splitserve.models.decoder import Decoder
+from splitserve.models.dividing import AbsentDraft, divide_draft
 from splitserve.models.draft_heads import DraftHead
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.models.vision import VisionDecoder
@@ -23,10 +26,16 @@ from splitserve.runner.layout import StepSize
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.residence import Residence
 from splitserve.runner.speculation.offers import asked_shape, offered_depths, offers_for
-from splitserve.runner.speculation.proposers import HeadProposer, NgramProposer, Proposer, StandaloneProposer
+from splitserve.runner.speculation.proposers import (
+    DistantProposer,
+    HeadProposer,
+    NgramProposer,
+    Proposer,
+    StandaloneProposer,
+)
 from splitserve.runner.speculation.rounds import Round, Verified
 from splitserve.runner.speculation.runner import SpeculativeRunner
-from splitserve.scheduler.step import DraftShape
+from splitserve.scheduler.step import DraftShape, RoundOffer
 from splitserve_kernels.operands import Verdict
 
 MAX_ROUND_TOKENS = SLICE_TOKENS  # the memory of a step allows for that many tokens' logits
@@ -41,9 +50,12 @@ class SpeculationPlan:
     options: SpeculationOptions
     draft: Draft | None
     shape: DraftShape
+    ranks: Ranks
 
     @classmethod
-    def of(cls, options: SpeculationOptions, model: ModelOptions, checkpoint: Checkpoint) -> "SpeculationPlan":
+    def of(
+        cls, options: SpeculationOptions, model: ModelOptions, checkpoint: Checkpoint, ranks: Ranks
+    ) -> "SpeculationPlan":
         if checkpoint.config.pooling:
             raise StartupError("this model generates no text, so it has nothing to speculate on")
         draft = None if options.speculative_algorithm == "NGRAM" else Draft.fetch(options, model, checkpoint)
@@ -54,16 +66,22 @@ class SpeculationPlan:
         if draft:
             _check_pair(models[0], models[1], draft)
         layers = [layer for each in models for layer in each.modules() if isinstance(layer, CachingLayer)]
-        takes_trees = all(layer.attends_to_trees for layer in layers)
+        # Earlier stages never learn which path was accepted, and only a chain's KV is in place already.
+        takes_trees = all(layer.attends_to_trees for layer in layers) and ranks.stages.size == 1
         shape = asked_shape(options, prefers_trees=takes_trees and draft is not None and "EAGLE" in draft.algorithm)
         if shape.num_branches > 1 and not takes_trees:
-            raise StartupError("this model's attention can verify only chains; pass --speculative-eagle-topk 1")
+            subject = "a pipeline" if ranks.stages.size > 1 else "this model's attention"
+            raise StartupError(f"{subject} can verify only chains; pass --speculative-eagle-topk 1")
         if windows := [layer.cache_kind.window for layer in layers if 0 < layer.cache_kind.window <= shape.depth]:
             raise StartupError(f"--speculative-num-steps must be below the model's sliding window of {windows[0]}")
-        return cls(options, draft, shape)
+        if draft and ranks.shape.divides_model:
+            draft = draft.divided_by(partial(divide_draft, ranks=ranks))
+        return cls(options, draft, shape, ranks)
 
     def load(self, target: Decoder, residence: Residence, num_rows: int) -> "Speculation":
         adapts = not self.options.disable_adaptive_speculation
+        if not self.ranks.is_last_stage:
+            return Speculation(self._distant_proposer(target), self.shape, adapts)
         if self.draft is None:
             return Speculation(NgramProposer(), self.shape, adapts)
         model, fingerprint = self.draft.load(target.embed_tokens.weight.device)
@@ -71,6 +89,13 @@ class SpeculationPlan:
         self.draft.attach(model, target)
         proposer = HeadProposer(model, num_rows) if isinstance(model, DraftHead) else StandaloneProposer(model)
         return Speculation(proposer, self.shape, adapts, (self.draft.algorithm, fingerprint))
+
+    def _distant_proposer(self, target: Decoder) -> Proposer:
+        if self.draft is None:
+            return DistantProposer(None, ())
+        checkpoint = self.draft.checkpoint
+        outline = checkpoint.held_outline(checkpoint.config.context_length, target.embed_tokens.weight.device)
+        return DistantProposer(AbsentDraft(outline), outline.tapped_layers if isinstance(outline, DraftHead) else ())
 
 
 @dataclass(frozen=True)
@@ -88,7 +113,11 @@ class Speculation:
         """`batch_sizes` are those for which there are graphs."""
         limits, forward = plain.capacity, plain.forward
         max_tokens = min(limits.max_step_tokens, MAX_ROUND_TOKENS)
-        offers = offers_for(self.shape, forward.model, self.proposer, limits.num_rows, max_tokens, adapts=self.adapts)
+        offers: tuple[RoundOffer, ...] = ()
+        if forward.ranks.is_last_stage:
+            bounds = limits.num_rows, max_tokens
+            offers = offers_for(self.shape, forward.model, self.proposer, *bounds, adapts=self.adapts)
+        offers = forward.ranks.gather(offers, tuple[RoundOffer, ...])[0]
         rounds = {offer.shape: Round(forward, self.proposer, offer.shape) for offer in offers}
         no_graphs: StepGraphs[Verified, Verdict] = StepGraphs()
         capacity = dataclasses.replace(limits, rounds=offers)

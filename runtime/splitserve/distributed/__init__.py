@@ -1,0 +1,1 @@
+"""How the ranks of one worker find each other, watch each other, and compute together."""

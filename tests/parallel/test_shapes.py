@@ -1,0 +1,82 @@
+"""Every way of dividing a model gives the ids of a single process."""
+
+import pytest
+
+from forked_ranks import forked_engine
+from shape_exam import GREEDY, QUESTIONS, assert_shape_changes_nothing, plain_replies
+from splitserve.errors import StartupError
+from tiny_families import write_family, write_t5
+from tiny_models import distinct_ids, reference_greedy
+
+SHARED = {"enable_dp_attention": True, "dp_size": 2, "load_balance_method": "round_robin"}
+HALVES = {"enable_two_batch_overlap": True}
+DEEP = {"num_hidden_layers": 4}
+
+CASES = {
+    "replicated KV heads": ("llama", {"vocab_size": 515}, {"tp_size": 4}),
+    "biases and a tied head": ("qwen2", {}, {"tp_size": 2, "pp_size": 2}),
+    "uneven stages": ("qwen3", DEEP, {"pp_size": 3, "pp_layer_partition": (1, 2, 1)}),
+    "stages without overlap": ("llama", {}, {"pp_size": 2, "disable_overlap_schedule": True}),
+    "engines of two ranks": ("llama", {}, {"tp_size": 2, "dp_size": 2}),
+    "fused matrices": ("phi3", {}, {"tp_size": 2}),
+    "transposed matrices": ("gpt2", {}, {"tp_size": 2, "pp_size": 2}),
+    "stages that lack a cache group": ("gemma2", {}, {"pp_size": 3}),
+    "sliding windows": ("gemma3", {}, {"tp_size": 2}),
+    "FP8 KV": ("llama", {}, {"tp_size": 2, "kv_cache_dtype": "fp8_e4m3"}),
+    "sliced experts": ("mixtral", {}, {"tp_size": 2}),
+    "whole experts": ("qwen3-moe", {}, {"tp_size": 2, "ep_size": 2}),
+    "latents": ("deepseek-v2", {}, {"tp_size": 2, "pp_size": 2}),
+    "shared sliced experts": ("mixtral", {}, {"tp_size": 2, **SHARED}),
+    "shared whole experts": ("deepseek-v3", {}, {"tp_size": 4, "ep_size": 4, **SHARED}),
+    "no experts to share": ("llama", {}, {"tp_size": 2, **SHARED}),
+    "two batches": ("qwen3-moe", {}, {"tp_size": 2, "ep_size": 2, **HALVES}),
+    "all of them": ("deepseek-v3", {}, {"tp_size": 2, "ep_size": 2, "pp_size": 2, **SHARED, **HALVES}),
+    "dummy weights": ("gpt2", {}, {"tp_size": 2, "load_format": "dummy"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_shape_changes_no_id(model_of, case):
+    family, overrides, settings = CASES[case]
+    replies = assert_shape_changes_nothing(model_of(family, **overrides), **settings)
+    assert {reply["meta_info"]["dp_rank"] for reply in replies} == set(range(settings.get("dp_size", 1)))
+
+
+def test_the_single_process_is_itself_right(model_of):
+    folder, question = model_of("deepseek-v3"), QUESTIONS[0]
+    assert plain_replies(folder)[0]["output_ids"] == reference_greedy(folder, question["input_ids"], 10)
+
+
+def test_an_encoder_decoder_is_divided(tmp_path):
+    folder, prompts = write_t5(tmp_path), [distinct_ids(30), distinct_ids(7, 3)]
+    with forked_engine(folder) as one, forked_engine(folder, tp_size=3) as three:
+        expected, replies = (engine.generate(input_ids=prompts, sampling_params=GREEDY) for engine in (one, three))
+    assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        (
+            "llama",
+            {"tp_size": 3},
+            "--tp-size 3 does not divide this model's 4 attention heads and 2 KV heads; these sizes do: 1, 2, 4$",
+        ),
+        (
+            "qwen3-moe",
+            {"tp_size": 4, "ep_size": 4},
+            "--tp-size 4 does not divide this model's 6 experts; these sizes do: 1, 2$",
+        ),
+        ("llama", {"pp_size": 3}, "--pp-size 3 is more than this model's layers; sizes up to 2 do"),
+        ("llama", {"pp_size": 2, "pp_layer_partition": (2, 1)}, "adds up to 3, and this model has 2 layers"),
+        ("llama", {"tp_size": 2, "ep_size": 2}, "--ep-size: this model has no experts"),
+    ],
+)
+def test_a_shape_that_does_not_fit_is_refused_with_those_that_do(model_of, family, settings, message):
+    with pytest.raises(StartupError, match=message):
+        forked_engine(model_of(family), **settings)
+
+
+def test_a_model_of_no_family_is_not_divided(tmp_path):
+    with pytest.raises(StartupError, match="runs through transformers cannot be divided; use --dp-size"):
+        forked_engine(write_family(tmp_path, "granite"), tp_size=2)
