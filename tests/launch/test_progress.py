@@ -88,8 +88,22 @@ def test_help_imports_no_heavy_library(command, banned):
     assert not imported & banned
 
 
-def test_an_engine_starts_without_the_libraries_that_only_some_models_need():
+READ_A_CONFIG = """
+import gc, os, sys
+gc.disable()
+import splitserve.engine.assembly
+from splitserve.loading.config import read_config
+from splitserve.loading.source import ModelSource
+from splitserve.options import ModelOptions
+read_config(ModelSource.open(sys.argv[1], None, None), ModelOptions(sys.argv[1]))
+print(*sys.modules)
+os._exit(0)
+"""
+
+
+def test_an_engine_starts_without_the_libraries_that_only_some_models_need(tiny_model):
     """They would nearly double the time of its imports, and warn of kernels that it never uses."""
-    program = "import gc, os, sys; gc.disable(); import splitserve.engine.assembly; print(*sys.modules); os._exit(0)"
-    imported = subprocess.check_output([sys.executable, "-u", "-c", program], text=True, timeout=PATIENCE_S).split()
-    assert {"torch", "torchao", "torch._dynamo", "transformers.modeling_utils"}.intersection(imported) == {"torch"}
+    command = [sys.executable, "-u", "-c", READ_A_CONFIG, tiny_model]
+    imported = subprocess.check_output(command, text=True, timeout=PATIENCE_S).split()
+    heavy = {"torchao", "torch._dynamo", "transformers.modeling_utils", "transformers.activations", "redis"}
+    assert (heavy | {"torch"}).intersection(imported) == {"torch"}

@@ -20,7 +20,6 @@ from splitserve.scheduler.tiers import Tiers
 from splitserve.transfer.tiers.blocks import pages_per_block
 from splitserve.transfer.tiers.file_store import FileStore
 from splitserve.transfer.tiers.hierarchy import Hierarchy
-from splitserve.transfer.tiers.redis_store import RedisStore
 from splitserve.transfer.tiers.stores import Store
 
 logger = logging.getLogger(__name__)
@@ -33,6 +32,8 @@ def open_store(options: TierOptions) -> Store | None:
             path = Path(folder).expanduser() if folder else platformdirs.user_cache_path("splitserve") / "kv"
             return FileStore(path, int(max_size_gb * 1e9))
         case RedisConfig(url, prefix, ttl_s):
+            from splitserve.transfer.tiers.redis_store import RedisStore  # its client library is slow to import
+
             return RedisStore(url, os.environ.get("REDIS_PASSWORD", "").strip() or None, prefix, ttl_s)
     return None
 

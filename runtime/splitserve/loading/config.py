@@ -13,6 +13,7 @@ from splitserve.errors import StartupError
 from splitserve.loading.pooling import Pooling, read_pooling
 from splitserve.loading.quantization import Quantization, settle_quantization
 from splitserve.loading.source import ModelSource
+from splitserve.loading.validators import import_validators_alone
 from splitserve.models.bert import first_position
 from splitserve.models.families import outline_model, supported_architecture
 from splitserve.options import ModelOptions
@@ -47,6 +48,7 @@ def read_config(source: ModelSource, options: ModelOptions) -> ModelConfig:
     settings = _overridden(own_settings, overrides)
     supported_architecture(settings.get("architectures"))
     quantization = settle_quantization(settings.pop("quantization_config", None), options)
+    import_validators_alone()
     try:
         config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers' validators share no base class
