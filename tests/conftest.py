@@ -1,9 +1,13 @@
 import contextlib
+import gc
 import importlib
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+import warm_start
 
 # Tests run several processes on few cores, where idle OpenMP threads spin and slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,6 +17,18 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported, which another conftest's libraries may do
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# They go first, so that none is left to run alone at the end.
+LONG_FILES = (
+    "failover/test_chaos.py",
+    "kernels/test_compilation.py",
+    "operator/test_rollout_properties.py",
+    "operator/test_up.py",
+    "parallel/",
+    "scheduler/test_random_traffic.py",
+    "training/test_training.py",
+    "vision/",
+)
+NURSERIES = pytest.StashKey[warm_start.Nurseries]()
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +61,32 @@ def background():
     executor.shutdown(wait=False)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold-starts", action="store_true", help="start every server and engine as a new interpreter")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    gc.disable()  # the imports make many objects and hardly any garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        session.config.add_cleanup(gc.unfreeze)  # or Triton would report its objects as leaked
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(LONG_FILES))
+
+
+def pytest_collection_finish(session):
+    if sys.platform == "linux" and not HAS_GPU and not session.config.getoption("cold_starts"):
+        session.config.stash[NURSERIES] = nurseries = warm_start.Nurseries()
+        session.config.add_cleanup(nurseries.close)
+
+
 def pytest_runtest_setup(item):
+    warm_start.use(None if item.get_closest_marker("cold_start") else item.config.stash.get(NURSERIES, None))
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

@@ -62,6 +62,7 @@ def test_an_engine_does_not_outlive_a_killed_parent(fork):
     assert not folder_of(endpoint).exists()
 
 
+@pytest.mark.cold_start
 def test_signals_are_left_to_the_parent_which_can_stop_an_engine_in_mid_step():
     with fake_engine() as engine:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
@@ -73,6 +74,7 @@ def test_signals_are_left_to_the_parent_which_can_stop_an_engine_in_mid_step():
     assert engine.process.exit_code == 0
 
 
+@pytest.mark.cold_start
 def test_a_failing_step_ends_the_process_loudly(capfd):
     with fake_engine() as engine:
         engine.hold(after_steps=0.5)  # which the fake runner cannot read
@@ -111,6 +113,7 @@ def test_a_port_in_use_is_one_line(name):
         assert failure_of(spawn_fake_engine(options)).startswith(f"--{name.replace('_', '-')}: cannot listen")
 
 
+@pytest.mark.cold_start
 def test_an_engine_that_is_killed_while_starting_is_one_line():
     process = spawn_fake_engine(serve_options("fake"))
     os.kill(process.pid, signal.SIGKILL)

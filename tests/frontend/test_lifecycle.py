@@ -65,6 +65,7 @@ def test_a_model_that_cannot_be_loaded_ends_with_one_line(tmp_path):
     assert "config.json" in failure_line(command)
 
 
+@pytest.mark.cold_start
 def test_a_loading_server_says_so_and_can_be_stopped(tiny_model):
     with Server.worker(tiny_model, "--skip-tokenizer-init") as server:
         (engine,) = wait_until(lambda: server.children, "the engine exists")
@@ -118,6 +119,7 @@ def test_health_fails_while_the_engine_is_frozen_and_its_death_ends_the_server(t
         assert "the engine was killed" in server.log.splitlines()[-1]
 
 
+@pytest.mark.cold_start
 def test_sigterm_lets_local_and_routed_streams_finish(tiny_model, stack, background):
     worker = stack.enter_context(Server.worker(tiny_model, "--skip-tokenizer-init"))
     router = stack.enter_context(Server.router("--worker-urls", worker.url)).wait_ready()
@@ -149,6 +151,7 @@ def test_during_its_shutdown_delay_a_router_answers_and_asks_clients_to_connect_
     assert router.wait_exit() == 0
 
 
+@pytest.mark.cold_start
 def test_a_killed_decode_worker_goes_unnoticed_and_its_successor_is_picked_up(tiny_model, stack):
     prefill, decode = (
         stack.enter_context(Server.worker(tiny_model, "--skip-tokenizer-init", role=role))

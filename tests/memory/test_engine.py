@@ -20,6 +20,8 @@ NUM_TOKENS = 2048
 SIZES = {"vocab_size": 2**17, "head_dim": 256, "num_key_value_heads": 4}
 WEIGHT_BYTES, KV_BYTES = 64 * MIB, 32 * MIB
 
+pytestmark = pytest.mark.cold_start  # the engine is looked for among the children of this process
+
 
 @pytest.fixture(scope="module")
 def model_path(tmp_path_factory):

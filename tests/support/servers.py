@@ -1,9 +1,9 @@
 """Real `serve` and `router` processes for tests, on free loopback ports."""
 
+import contextlib
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +11,8 @@ import time
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+import warm_start
 
 PATIENCE_S = 120  # for anything that must happen, on a slow and busy machine
 
@@ -40,13 +42,11 @@ class Server:
     def __init__(self, command, *flags):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._client = None
-        self.process = subprocess.Popen(
+        self.process = warm_start.start_server(
             command_line(command, "--port", 0, *flags, prologue=END_WITH_STDIN),
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env={"OTEL_BSP_SCHEDULE_DELAY": "200"} | os.environ | {"OMP_NUM_THREADS": "1"},
-            start_new_session=True,
+            self._log,
+            {"OTEL_BSP_SCHEDULE_DELAY": "200"} | os.environ | {"OMP_NUM_THREADS": "1"},
+            has_engines=command == "serve",
         )
 
     @classmethod
@@ -80,7 +80,14 @@ class Server:
 
     @property
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """Its engines and all that they started. A forked engine is only a member of its group."""
+        top = psutil.Process(self.process.pid)
+        found = top.children(recursive=True)
+        for pid in set(psutil.pids()) - {top.pid}:
+            with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+                if os.getpgid(pid) == top.pid:
+                    found += [member := psutil.Process(pid), *member.children(recursive=True)]
+        return list(dict.fromkeys(found))
 
     def wait_for_log(self, pattern):
         def search():

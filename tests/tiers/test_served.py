@@ -109,6 +109,7 @@ def test_stored_kv_follows_an_adapters_content_and_not_its_name(filed, tiny_mode
     assert hits == [0, 0, 512]
 
 
+@pytest.mark.cold_start
 def test_kv_of_other_weights_is_never_used_and_a_prefill_worker_hands_off_what_it_finds(
     filed, tiny_model, tmp_path, stack, monkeypatch
 ):
