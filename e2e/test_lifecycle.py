@@ -24,10 +24,11 @@ def test_a_workers_threads_follow_its_cpu_limit(namespace):
     assert namespace.kubectl("exec", name, "--", "printenv", "OMP_NUM_THREADS").stdout == "1\n"
 
 
-def test_a_deleted_pod_is_replaced_in_its_slot_and_the_other_role_is_left_alone(namespace, service):
+def test_an_evicted_pod_is_replaced_in_its_slot_while_the_budget_protects_the_other_role(namespace, service):
     (old,), decode = namespace.pods("tiny", "prefill"), namespace.pods("tiny", "decode")
     with service.traffic():
-        namespace.kubectl("delete", "pod", old["metadata"]["name"])
+        wait_for("an eviction to be allowed", lambda: namespace.evict(old).returncode == 0)
+        assert "disruption budget" in namespace.evict(decode[0]).stderr
         namespace.wait_for_workers("tiny", 2, other_than=uids([old]))
     (new,) = namespace.pods("tiny", "prefill")
     assert new["metadata"]["name"] != old["metadata"]["name"]
@@ -118,14 +119,6 @@ def test_with_no_spare_gpu_both_roles_roll_in_turn_with_no_failed_request(namesp
     with service.traffic():
         namespace.apply(service.resource(runtime={"options": {"max-running-requests": 64}}))
         namespace.wait_for_workers("tiny", 2, other_than=uids(pods))
-
-
-def test_evictions_take_one_worker_at_a_time_with_no_failed_request(namespace, service):
-    first, second = namespace.pods("tiny")
-    with service.traffic():
-        wait_for("an eviction to be allowed", lambda: namespace.evict(first).returncode == 0)
-        assert "disruption budget" in namespace.evict(second).stderr
-        namespace.wait_for_workers("tiny", 2, other_than=uids([first]))
 
 
 def test_a_report_has_the_logs_and_none_of_the_services_keys(namespace, tmp_path):
