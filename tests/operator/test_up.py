@@ -144,6 +144,23 @@ def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):
     assert "Traceback" not in running.text("err")
 
 
+def test_a_group_meets_on_loopback_and_is_replaced_whole(up, tiny_model):
+    def nodes():
+        return [child for child in psutil.Process(running.process.pid).children() if "--nnodes=2" in child.cmdline()]
+
+    running = up(prefill=None, decode={"parallelism": {"data": 2}, "gpusPerPod": 1})
+    running.wait_until_serving()
+    assert sorted(running.ready_workers()) == [("decode", 0), ("decode", 1)]
+    listeners = [each for child in running.descendants() for each in child.net_connections() if each.status == "LISTEN"]
+    assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+
+    before = nodes()
+    next(node for node in before if "--node-rank=1" in node.cmdline()).kill()
+    wait_for(lambda: not any(map(is_alive, before)) and len(running.ready_workers()) == 2)
+    assert len(nodes()) == 2
+    assert running.check_answer(tiny_model) == 0
+
+
 def test_nothing_outlives_it_even_when_it_is_killed_while_workers_load(up):
     running = up(prefill=None)
     descendants = wait_for(lambda: len(found := running.descendants()) >= 3 and found)  # router, worker and engine
