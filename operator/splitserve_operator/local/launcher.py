@@ -50,6 +50,7 @@ class Launcher:
             on_gpu=on_gpu,
             memory_fraction=float(flags.get("mem-fraction-static", 0)),
         )
+        num_ranks = self._shapes[slot].ranks_per_pod  # `serve` divides its threads, and a shared device, among them
         flags |= {
             "host": "127.0.0.1",
             "port": port,
@@ -59,16 +60,16 @@ class Launcher:
             "cluster-secret-file": str(self._folder / CLUSTER_SECRET_KEY),
             "api-key-file": str(self._folder / WORKER_API_KEY),
             "device": "auto" if on_gpu else "cpu",
-            "base-gpu-id": share.gpu_id + node_rank * self._shapes[slot].ranks_per_pod * share.gpu_id_step,
+            "base-gpu-id": share.gpu_id + node_rank * num_ranks * share.gpu_id_step,
             "gpu-id-step": share.gpu_id_step,
-            "mem-fraction-static": share.memory_fraction,
+            "mem-fraction-static": share.memory_fraction * (1 if share.gpu_id_step else num_ranks),
         }
         if group := label_of(pod, GROUP_LABEL):
             flags["dist-init-addr"] = f"127.0.0.1:{self._meeting_port(slot, group)}"
         for part, weights in self._spec.model.parts.items():
             flags[PATH_OPTIONS[part].replace("_", "-")] = weights.uri if weights.scheme == "s3" else weights.location
         role_spec = getattr(self._spec, label_of(pod, ROLE_LABEL))
-        env = _environment(role_spec.pod.env, share.num_threads)
+        env = _environment(role_spec.pod.env, share.num_threads * num_ranks)
         label = f"{slot}.{node_rank}" if node_rank else slot
         return Process(label, ["serve", *to_argv(ServeOptions, flags)], env, port, self._folder)
 
