@@ -5,6 +5,7 @@ import pytest
 from forked_ranks import forked_engine
 from shape_exam import GREEDY, QUESTIONS, assert_shape_changes_nothing, plain_replies
 from splitserve.errors import StartupError
+from splitserve.runner.two_batches import find_cut
 from tiny_families import write_family, write_t5
 from tiny_models import distinct_ids, reference_greedy
 
@@ -45,6 +46,31 @@ def test_a_shape_changes_no_id(model_of, case):
 def test_the_single_process_is_itself_right(model_of):
     folder, question = model_of("deepseek-v3"), QUESTIONS[0]
     assert plain_replies(folder)[0]["output_ids"] == reference_greedy(folder, question["input_ids"], 10)
+
+
+@pytest.mark.hub
+def test_smollm2_on_three_ranks_gives_the_ids_of_transformers(real_model):
+    with forked_engine(real_model, tp_size=3, dtype="float32") as engine:
+        prompt_ids = [504, 3575, 282, 4649, 314]
+        reply = engine.generate(input_ids=prompt_ids, sampling_params=GREEDY)
+    assert reply["output_ids"] == reference_greedy(real_model, prompt_ids, 10)
+    assert "Paris" in reply["text"]
+
+
+@pytest.mark.parametrize(
+    ("token_starts", "threshold", "cut"),
+    [
+        ([0, 1], 0.48, 0),
+        ([0, 1, 2, 3], 0.48, 1),
+        ([0, 100], 0.48, 50),
+        ([0, 100], 0, 0),
+        ([0, 1, 40, 100], 0.48, 50),
+        ([0, 1, 40, 100], 0.3, 40),
+        ([0, 4, 11], 0.48, 4),
+    ],
+)
+def test_a_step_is_halved_between_requests_unless_that_is_too_uneven(token_starts, threshold, cut):
+    assert find_cut(token_starts, threshold) == cut
 
 
 def test_an_encoder_decoder_is_divided(tmp_path):

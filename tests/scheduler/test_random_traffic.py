@@ -74,6 +74,7 @@ def rigs(draw):
     return Rig(
         rounds=(RoundOffer(shape, [1.0] * (max_step_tokens // shape.num_nodes)),) if shape else (),
         depth=draw(st.integers(1, 3)),
+        num_stages=draw(st.sampled_from([1, 1, 2, 3])),
         options=SchedulerOptions(
             disable_radix_cache=draw(st.sampled_from([False, False, False, True])),
             schedule_policy=draw(st.sampled_from(["fcfs", "fcfs", "lpm", "dfs-weight", "lof"])),

@@ -21,13 +21,13 @@ SLOT_TYPE = np.dtype(np.int64)
 
 
 def fake_capacity(
-    num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096, window=0, rounds=()
+    num_pages=(64,), page_size=4, num_rows=8, max_step_tokens=32, context_length=4096, window=0, rounds=(), num_stages=1
 ):
     """With a `window`, the last group slides."""
     groups = tuple(CacheGroup(FullAttention(1, 1), 1, count, page_size * SLOT_TYPE.itemsize) for count in num_pages)
     if window:
         groups = (*groups[:-1], replace(groups[-1], kind=SlidingWindow(1, 1, window), slides=True))
-    return Capacity(num_rows, max_step_tokens, context_length, page_size, groups, rounds=rounds)
+    return Capacity(num_rows, max_step_tokens, context_length, page_size, groups, rounds=rounds, num_stages=num_stages)
 
 
 def fake_model(kv_fingerprint="fake"):

@@ -1,16 +1,20 @@
 """Engines whose processes are forked from one that has the libraries loaded, which spares each several seconds."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import socket
 import subprocess
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import splitserve
 
-PRELOADED = ["splitserve.engine.assembly", "splitserve.runner.ranks.startup", "forked_ranks"]
+PRELOADED = [
+    *("splitserve.engine.assembly", "splitserve.runner.ranks.startup", "transformers.modeling_utils", "forked_ranks"),
+]
 USUAL = {"device": "cpu", "context_length": 256, "max_running_requests": 8, "page_size": 4, "max_total_tokens": 2048}
 
 _context = multiprocessing.get_context("forkserver")
@@ -24,6 +28,30 @@ def _run(lifeline, parent_pid, prepare):
     if prepare is not None:
         prepare()
     main(lifeline.detach())
+
+
+def hanging_in(target):
+    return functools.partial(_patch, target, new=_hang)
+
+
+def patching(target, **behaviour):
+    return functools.partial(_patch, target, **behaviour)
+
+
+def logging_to(path):
+    return functools.partial(_log_to, path)
+
+
+def _patch(target, **behaviour):
+    mock.patch(target, **behaviour).start()
+
+
+def _hang(*arguments):
+    threading.Event().wait()
+
+
+def _log_to(path):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
 
 
 class _Child:
@@ -50,7 +78,7 @@ class _Child:
 
 @contextlib.contextmanager
 def forking(prepare=None):
-    """Gives the children, in the order of their ranks. `prepare` maps ranks to what they call first."""
+    """Gives the children, in the order of their ranks. `prepare` maps ranks to what they call first, from above."""
     children = []
 
     def fork(command, stdin, pass_fds):

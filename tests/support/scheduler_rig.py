@@ -221,6 +221,7 @@ class Rig:
         self.scheduler.on_transfers(self.transfers.poll())
         if plan := self.scheduler.plan_step():
             self.plans.append(plan)
+            assert self.runner.capacity.num_stages == 1 or self._knows_every_token(plan)
             self._in_flight.append(self.runner.submit(plan))
         has_step = bool(self._in_flight)
         if has_step and (not plan or len(self._in_flight) == self._depth):
@@ -229,6 +230,14 @@ class Rig:
         if self.scheduler.is_idle:
             self.scheduler.check_idle()
         return has_step
+
+    def _knows_every_token(self, plan):
+        """Whether the host has seen all tokens that the plan computes, as the first of several stages needs."""
+        seated = {request.seat.row: request for request in self.scheduler.requests if request.seat}
+        depth = plan.draft.depth if plan.draft else 0
+        return all(
+            end - depth <= len(seated[row].token_ids) for row, end in zip(plan.rows, plan.max_lengths, strict=True)
+        )
 
     def run(self, max_turns=10_000):
         """Until the engine would wait for good, by which time it must be idle."""
