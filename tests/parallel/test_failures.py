@@ -8,8 +8,9 @@ from unittest import mock
 
 import pytest
 
-from forked_ranks import forked_engine, forking, hanging_in, logging_to, patching
+from servers import wait_until
 from shape_exam import GREEDY, ask_all
+from small_engines import small_engine, watching_ranks
 from splitserve.distributed.hub import find_culprits
 from splitserve.distributed.notices import Beat
 from splitserve.engine.group import start_engines
@@ -18,22 +19,18 @@ from splitserve.options import ServeOptions, from_mapping
 from tiny_models import distinct_ids, reference_greedy
 
 
-STEP = "splitserve.runner.ranks.follower.Follower._step"
-
-
 def test_a_rank_that_loads_too_slowly_is_named(tiny_model):
-    slow = hanging_in("splitserve.loading.checkpoint.Checkpoint.load")
-    with forked_engine(tiny_model):
+    with small_engine(tiny_model):
         pass  # so that the limit below need not cover the libraries' import
     with pytest.raises(
         StartupError, match=r"^rank 1 \(TP 1\) kept rank 0 \(TP 0\) waiting for more than --dist-timeout"
     ):
-        forked_engine(tiny_model, {1: slow}, tp_size=2, dist_timeout=5)
+        small_engine(tiny_model, {1: "loads for ever"}, tp_size=2, dist_timeout=5)
 
 
 def test_a_rank_that_fails_in_a_step_fails_the_requests_with_its_cause(tiny_model):
     with (
-        forked_engine(tiny_model, {1: patching(STEP, side_effect=MemoryError("no room"))}, pp_size=2) as engine,
+        small_engine(tiny_model, {1: "fails in a step"}, pp_size=2) as engine,
         pytest.raises(Exception, match=r"rank 1 \(PP 0\): MemoryError: no room"),
     ):
         engine.generate(input_ids=[5], sampling_params=GREEDY)
@@ -44,10 +41,9 @@ def test_a_rank_that_hangs_in_a_step_is_named(tiny_model):
         object.__setattr__(options.health, "watchdog_timeout", 1)  # which only a server takes as a flag
         return start_engines(options, **settings)
 
-    hang = hanging_in(STEP)
     with (
         mock.patch("splitserve.launch.offline.start_engines", impatient),
-        forked_engine(tiny_model, {3: hang}, tp_size=2, pp_size=2) as engine,
+        small_engine(tiny_model, {3: "hangs in a step"}, tp_size=2, pp_size=2) as engine,
         pytest.raises(Exception, match=r"rank 3 \(PP 0, TP 1\) kept rank . .* for more than --watchdog-timeout"),
     ):
         engine.generate(input_ids=[5], sampling_params=GREEDY)
@@ -55,24 +51,25 @@ def test_a_rank_that_hangs_in_a_step_is_named(tiny_model):
 
 def test_a_frozen_rank_ends_an_idle_worker(tiny_model):
     options = from_mapping(ServeOptions, {"model_path": tiny_model, "device": "cpu", "tp_size": 2})
-    with forking() as ranks:
+    with watching_ranks() as ranks:
         engines = start_engines(options, serve_peers=False)
     try:
         engines.wait_ready(120)
         os.kill(ranks[1].pid, signal.SIGSTOP)
         with mock.patch("splitserve.distributed.hub.MAX_SILENT_BEATS", 3):
-            ranks[0].wait(120)
+            wait_until(lambda: ranks[0].exit_code is not None, "the other rank has ended")
         assert engines.problem == "rank 1 (TP 1) gave no sign of life for 3 s"
     finally:
-        ranks[1].kill()
+        os.kill(ranks[1].pid, signal.SIGKILL)
         engines.stop()
 
 
-def test_ranks_with_unequal_memory_take_the_smallest_pool(tiny_model, tmp_path):
-    log, few_pages = tmp_path / "log", patching("splitserve.runner.builder.RunnerBuilder._num_pages", return_value=20)
-    with forked_engine(tiny_model, {0: logging_to(log), 1: few_pages}, tp_size=2, log_level="warning") as engine:
+def test_ranks_with_unequal_memory_take_the_smallest_pool(tiny_model, capfd):
+    with small_engine(tiny_model, {1: "has room for 20 pages"}, tp_size=2, log_level="warning") as engine:
         assert engine.get_server_info()["max_total_num_tokens"] == 80
-    assert "the pool of 80 tokens that fits rank 1 (TP 1), though 2048 would fit rank 0 (TP 0)" in log.read_text()
+    assert (
+        "the pool of 80 tokens that fits rank 1 (TP 1), though 2048 would fit rank 0 (TP 0)" in capfd.readouterr().err
+    )
 
 
 def test_a_rank_that_keeps_pausing_disagrees_with_nobody(model_of):
@@ -92,7 +89,7 @@ def test_a_rank_that_keeps_pausing_disagrees_with_nobody(model_of):
             os.kill(engine.ranks[1].pid, signal.SIGCONT)
             is_done.wait(0.7)
 
-    with forked_engine(folder, tp_size=3, max_running_requests=2) as engine:
+    with small_engine(folder, tp_size=3, max_running_requests=2) as engine:
         (disturber := threading.Thread(target=disturb, args=(engine,))).start()
         try:
             replies = ask_all(engine, questions)

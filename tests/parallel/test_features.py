@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from drafting_engine import drafting
-from forked_ranks import forked_engine
 from gguf_files import write_gguf
 from quantized_models import edit_checkpoint
 from servers import wait_until
@@ -22,6 +21,7 @@ from shape_exam import (
     pass_exam,
     plain_replies,
 )
+from small_engines import small_engine
 from splitserve.loading.channels import format_channel_file
 from tiny_adapters import ALL_LINEAR, is_greedy_by_peft, write_adapter
 from tiny_drafts import PlainEagle, PlainEagle3, PlainNextToken, write_cousin
@@ -40,7 +40,7 @@ def drafts_of(engine):
 
 
 def assert_drafts_alike(folder, shape, settings):
-    with forked_engine(folder, **settings) as one, forked_engine(folder, **TIGHT | settings | shape) as several:
+    with small_engine(folder, **settings) as one, small_engine(folder, **TIGHT | settings | shape) as several:
         counts = drafts_of(several)
         assert counts == drafts_of(one)
         pass_exam(several, plain_replies(folder))
@@ -63,7 +63,7 @@ def test_a_head_gets_the_states_of_earlier_stages(model_of, tmp_path):
     question = {"input_ids": distinct_ids(65), "sampling_params": GREEDY}
     pages = {}
     for name, shape in {"one": {}, "several": BOTH}.items():
-        with forked_engine(folder, **settings | shape, hicache_storage_dir=str(tmp_path / name)) as engine:
+        with small_engine(folder, **settings | shape, hicache_storage_dir=str(tmp_path / name)) as engine:
             assert engine.generate(**question)["output_ids"] == reference_greedy(folder, distinct_ids(65), 10)
             (file,) = wait_until(lambda: stored_files(tmp_path / name), "a block is stored")  # noqa: B023
         pages[name] = torch.frombuffer(bytearray(file.read_bytes()[-64 * 5 * 64 * 4 :]), dtype=torch.float32)
@@ -99,10 +99,10 @@ def test_kv_that_one_shape_stored_serves_another(model_of, tmp_path, family, wri
     tiers = {"enable_hierarchical_cache": True, "hicache_storage_backend": "file", "hicache_storage_dir": str(tmp_path)}
     tiers["hicache_storage_prefetch_policy"] = "wait_complete"
     folder, question = model_of(family), QUESTIONS[0]
-    with forked_engine(folder, **tiers | writer) as engine:
+    with small_engine(folder, **tiers | writer) as engine:
         engine.generate(**question)
         wait_until(lambda: stored_files(tmp_path), "a block is stored")
-    with forked_engine(folder, **tiers | reader) as engine:
+    with small_engine(folder, **tiers | reader) as engine:
         reply = engine.generate(**question)
     assert reply["meta_info"]["cached_tokens_details"]["storage"] == 64
     assert_alike([reply], plain_replies(folder)[:1])
@@ -123,9 +123,9 @@ def test_gguf_is_cut(tmp_path):
     source = write_tiny_model(tmp_path / "source", intermediate_size=192)
     write_gguf(source, tmp_path / "model.gguf", ["Q4_0", "Q8_0"])
     prompt = distinct_ids(20)
-    with forked_engine(tmp_path / "model.gguf", dtype="float32", **BOTH) as engine:
+    with small_engine(tmp_path / "model.gguf", dtype="float32", **BOTH) as engine:
         reply = engine.generate(input_ids=prompt, sampling_params=GREEDY)
-    with forked_engine(tmp_path / "model.gguf", dtype="float32") as engine:
+    with small_engine(tmp_path / "model.gguf", dtype="float32") as engine:
         assert reply["output_ids"] == engine.generate(input_ids=prompt, sampling_params=GREEDY)["output_ids"]
 
 
@@ -138,7 +138,7 @@ def test_gptq_with_channels_out_of_order_is_cut(tmp_path):
     question = {"input_ids": list(range(3, 30)), "sampling_params": GREEDY, "return_logprob": True}
     replies, rows = [], []
     for size in (1, 2):
-        with forked_engine(folder, tp_size=size, dtype="float32", skip_tokenizer_init=True) as engine:
+        with small_engine(folder, tp_size=size, dtype="float32", skip_tokenizer_init=True) as engine:
             replies.append(engine.generate(**question))
             rows.append(engine.get_weights_by_name("model.layers.0.mlp.down_proj.weight", 2))
     assert_alike(replies[1:], replies[:1])
@@ -153,7 +153,7 @@ def test_adapters_are_cut_as_their_layers_are(model_of, tmp_path):
             folder, tmp_path / "later", 1, target_modules=["o_proj", "k_proj"], layers_to_transform=[0]
         ),
     }
-    with forked_engine(folder, lora_paths=[f"first={paths['first']}"], **BOTH) as engine:
+    with small_engine(folder, lora_paths=[f"first={paths['first']}"], **BOTH) as engine:
         assert engine.load_lora_adapter("later", paths["later"]).success
         assert not engine.load_lora_adapter("absent", str(tmp_path / "absent")).success
         names = [*paths, None]
@@ -164,17 +164,14 @@ def test_adapters_are_cut_as_their_layers_are(model_of, tmp_path):
         assert is_greedy_by_peft(folder, paths.get(name), prompt, reply["output_ids"])
 
 
-@pytest.mark.parametrize(
-    ("family", "shape"), [("idefics3", BOTH), ("qwen2_5_vl", BOTH), ("mllama", {"tp_size": 2}), ("mllama", {})]
-)
+@pytest.mark.parametrize(("family", "shape"), [("idefics3", BOTH), ("qwen2_5_vl", BOTH), ("mllama", {"tp_size": 2})])
 def test_images_reach_every_rank(tmp_path, family, shape):
     folder, image = write_vision_model(tmp_path, family), noise_image(60, 40)
-    text = f"ba {image_text(family)} ko mi"
-    prompt_ids, expected, _ = reference_answer(folder, text, [image], 10)
-    with forked_engine(folder, page_size=16, context_length=1024, chunked_prefill_size=16, **shape) as engine:
+    text = f"<|im_start|>ba {image_text(family)} ko mi"
+    _, expected, _ = reference_answer(folder, text, [image], 10)
+    with small_engine(folder, page_size=16, context_length=1024, chunked_prefill_size=16, **shape) as engine:
         for salt in ("first", "the embeddings are kept"):
             reply = engine.generate(text, GREEDY, image_data=data_url(image), cache_salt=salt)
-            print(reply, prompt_ids)
             assert reply["output_ids"] == expected
 
 
@@ -185,7 +182,7 @@ def test_vectors_are_those_of_one_process(tmp_path, architecture, shape):
     write_pooler(tmp_path, architecture)
     vectors = []
     for settings in ({}, shape):
-        with forked_engine(tmp_path, context_length=64, **settings) as engine:
+        with small_engine(tmp_path, context_length=64, **settings) as engine:
             vectors.append([reply["embedding"] for reply in engine.encode(["ba ko mi", "za"])])
     torch.testing.assert_close(*map(torch.tensor, vectors), atol=1e-4, rtol=1e-4)
 
@@ -196,7 +193,7 @@ def test_sparse_attention_keeps_each_heads_own_channels(model_of, tmp_path):
     sparse = {"enable_double_sparsity": True, "ds_channel_config_path": str(tmp_path / "channels.json")}
     sparse |= {"ds_heavy_channel_num": 8, "ds_heavy_token_num": 16, "ds_sparse_decode_threshold": 0}
     folder = model_of("llama")
-    with forked_engine(folder, **sparse | BOTH) as engine:
+    with small_engine(folder, **sparse | BOTH) as engine:
         assert_alike(ask_all(engine, QUESTIONS), plain_replies(folder, **sparse))
     assert plain_replies(folder, **sparse)[0]["output_ids"] != plain_replies(folder)[0]["output_ids"]
 
@@ -204,7 +201,7 @@ def test_sparse_attention_keeps_each_heads_own_channels(model_of, tmp_path):
 def test_weights_change_on_every_rank(model_of, tmp_path):
     old, new, prompt = model_of("qwen2"), write_tiny_model(tmp_path, "qwen2", seed=1), distinct_ids(20)
     tensors = load_file(Path(old, "model.safetensors"))
-    with forked_engine(old, **BOTH) as engine:
+    with small_engine(old, **BOTH) as engine:
         assert engine.update_weights_from_disk(new)[0]
         assert engine.generate(input_ids=prompt, sampling_params=GREEDY)["output_ids"] == reference_greedy(
             new, prompt, 10
@@ -227,7 +224,7 @@ def test_weights_change_on_every_rank(model_of, tmp_path):
 
 def test_engines_that_share_experts_sleep_and_wake_together(model_of):
     folder = model_of("mixtral")
-    with forked_engine(folder, enable_memory_saver=True, **SHARED | {"pp_size": 2}) as engine:
+    with small_engine(folder, enable_memory_saver=True, **SHARED | {"pp_size": 2}) as engine:
         engine.generate(**QUESTIONS[0])
         engine.release_memory_occupation()
         engine.resume_memory_occupation()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import splitserve
-from forked_ranks import USUAL
 from shape_exam import QUESTIONS, TIGHT, ask_all, pass_exam
+from small_engines import USUAL
 
 pytestmark = pytest.mark.gpu
 

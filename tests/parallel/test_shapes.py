@@ -2,8 +2,8 @@
 
 import pytest
 
-from forked_ranks import forked_engine
 from shape_exam import GREEDY, QUESTIONS, assert_shape_changes_nothing, plain_replies
+from small_engines import small_engine
 from splitserve.errors import StartupError
 from splitserve.runner.two_batches import find_cut
 from tiny_families import write_family, write_t5
@@ -50,7 +50,7 @@ def test_the_single_process_is_itself_right(model_of):
 
 @pytest.mark.hub
 def test_smollm2_on_three_ranks_gives_the_ids_of_transformers(real_model):
-    with forked_engine(real_model, tp_size=3, dtype="float32") as engine:
+    with small_engine(real_model, tp_size=3, dtype="float32") as engine:
         prompt_ids = [504, 3575, 282, 4649, 314]
         reply = engine.generate(input_ids=prompt_ids, sampling_params=GREEDY)
     assert reply["output_ids"] == reference_greedy(real_model, prompt_ids, 10)
@@ -75,7 +75,7 @@ def test_a_step_is_halved_between_requests_unless_that_is_too_uneven(token_start
 
 def test_an_encoder_decoder_is_divided(tmp_path):
     folder, prompts = write_t5(tmp_path), [distinct_ids(30), distinct_ids(7, 3)]
-    with forked_engine(folder) as one, forked_engine(folder, tp_size=3) as three:
+    with small_engine(folder) as one, small_engine(folder, tp_size=3) as three:
         expected, replies = (engine.generate(input_ids=prompts, sampling_params=GREEDY) for engine in (one, three))
     assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
 
@@ -100,9 +100,9 @@ def test_an_encoder_decoder_is_divided(tmp_path):
 )
 def test_a_shape_that_does_not_fit_is_refused_with_those_that_do(model_of, family, settings, message):
     with pytest.raises(StartupError, match=message):
-        forked_engine(model_of(family), **settings)
+        small_engine(model_of(family), **settings)
 
 
 def test_a_model_of_no_family_is_not_divided(tmp_path):
     with pytest.raises(StartupError, match="runs through transformers cannot be divided; use --dp-size"):
-        forked_engine(write_family(tmp_path, "granite"), tp_size=2)
+        small_engine(write_family(tmp_path, "granite"), tp_size=2)

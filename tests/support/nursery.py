@@ -34,6 +34,7 @@ def import_frontend():
 def import_engine():
     for module in pkgutil.iter_modules(importlib.import_module("splitserve.engine").__path__):
         importlib.import_module(f"splitserve.engine.{module.name}")
+    importlib.import_module("splitserve.runner.ranks.startup")
     importlib.import_module("splitserve.loading.validators").import_validators_alone()
     importlib.import_module("transformers.models.llama.configuration_llama")
     # Each fork imports these anew, since the fake engine must first replace the runner.

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forked_ranks import forked_engine
+from small_engines import small_engine
 from tiny_models import distinct_ids
 
 GREEDY = {"temperature": 0, "max_new_tokens": 10, "ignore_eos": True}
@@ -44,7 +44,7 @@ def assert_alike(replies, expected):
 
 @functools.cache
 def plain_replies(model_path, **settings):
-    with forked_engine(model_path, **settings) as engine:
+    with small_engine(model_path, **settings) as engine:
         return ask_all(engine, QUESTIONS)
 
 
@@ -60,5 +60,5 @@ def pass_exam(engine, expected):
 
 def assert_shape_changes_nothing(model_path, **settings):
     others = {name: value for name, value in settings.items() if not name.startswith(SHAPE_NAMES)}
-    with forked_engine(model_path, **TIGHT | settings) as engine:
+    with small_engine(model_path, **TIGHT | settings) as engine:
         return pass_exam(engine, plain_replies(model_path, **others))

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 FRONTEND, ENGINE = "splitserve.launch", "splitserve.engine.main"  # the kinds, as forks show them in their command lines
-ENGINE_MODULES = (ENGINE, "fake_engine_main")
+ENGINE_MODULES = (ENGINE, "fake_engine_main", "faulty_rank_main")
 # Libraries read such variables as they are imported, so a fork would not notice other values.
 READ_AT_IMPORT = ("CUDA_", "HF_", "HOME", "LD_", "OMP_", "PYTHON", "TRITON_", "XDG_")
 FORK_TIMEOUT_S = 240  # the first fork waits for the imports

@@ -10,7 +10,7 @@ import dataclasses
 import difflib
 import functools
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from splitserve.errors import OptionError
@@ -38,11 +38,11 @@ def option(
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
-def declared_options(root: type[Any]) -> Iterator[tuple[dataclasses.Field[Any], dataclasses.Field[Any]]]:
+@functools.cache
+def declared_options(root: Any) -> Sequence[tuple[dataclasses.Field[Any], dataclasses.Field[Any]]]:
     """Every option of `root`, as (the root's field for its group, the group's field for it)."""
-    for group in dataclasses.fields(root):
-        for field in dataclasses.fields(typing.cast(type[Any], group.type)):
-            yield group, field
+    groups = dataclasses.fields(root)
+    return [(group, field) for group in groups for field in dataclasses.fields(typing.cast(type[Any], group.type))]
 
 
 def foreign_flags(root: Any) -> list[ForeignFlag]:
@@ -70,7 +70,7 @@ def from_mapping(root: type[Root], values: Mapping[str, Any]) -> Root:
             group_arguments[field.name] = given[field.name]
         elif field.default is dataclasses.MISSING:
             raise OptionError(f"{flag_of(field.name)} is required")
-    group_types = typing.get_type_hints(root)
+    group_types: dict[str, Any] = {group.name: group.type for group, _ in declared_options(root)}
     return root(**{name: group_types[name](**group_arguments) for name, group_arguments in arguments.items()})
 
 
