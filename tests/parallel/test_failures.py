@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -22,9 +23,7 @@ from tiny_models import distinct_ids, reference_greedy
 def test_a_rank_that_loads_too_slowly_is_named(tiny_model):
     with small_engine(tiny_model):
         pass  # so that the limit below need not cover the libraries' import
-    with pytest.raises(
-        StartupError, match=r"^rank 1 \(TP 1\) kept rank 0 \(TP 0\) waiting for more than --dist-timeout"
-    ):
+    with pytest.raises(StartupError, match=r"^rank 1 \(TP 1\) held the worker up for more than --dist-timeout"):
         small_engine(tiny_model, {1: "loads for ever"}, tp_size=2, dist_timeout=5)
 
 
@@ -44,7 +43,7 @@ def test_a_rank_that_hangs_in_a_step_is_named(tiny_model):
     with (
         mock.patch("splitserve.launch.offline.start_engines", impatient),
         small_engine(tiny_model, {3: "hangs in a step"}, tp_size=2, pp_size=2) as engine,
-        pytest.raises(Exception, match=r"rank 3 \(PP 0, TP 1\) kept rank . .* for more than --watchdog-timeout"),
+        pytest.raises(Exception, match=r"^rank 3 \(PP 0, TP 1\) held the worker up for more than --watchdog-timeout"),
     ):
         engine.generate(input_ids=[5], sampling_params=GREEDY)
 
@@ -117,3 +116,16 @@ def test_a_rank_that_keeps_pausing_disagrees_with_nobody(model_of):
 )
 def test_the_blame_goes_where_the_waits_lead(beats, culprits):
     assert find_culprits(0, beats) == culprits
+
+
+def test_an_engine_takes_no_step_while_one_with_its_experts_sleeps(model_of):
+    folder, shape = model_of("mixtral"), {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}
+    with small_engine(folder, {1: "cannot wake at first"}, enable_memory_saver=True, **shape) as engine:
+        engine.release_memory_occupation()
+        with pytest.raises(Exception, match="the memory is taken"):
+            engine.resume_memory_occupation()
+        with ThreadPoolExecutor(1) as thread:
+            reply = thread.submit(engine.generate, input_ids=[5, 6], sampling_params=GREEDY, routed_dp_rank=0)
+            wait_until(lambda: engine.get_server_info()["internal_states"][0]["is_paused"], "the other waits")
+            engine.resume_memory_occupation()
+        assert reply.result()["output_ids"] == reference_greedy(folder, [5, 6], 10)

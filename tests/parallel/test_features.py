@@ -23,8 +23,10 @@ from shape_exam import (
 )
 from small_engines import small_engine
 from splitserve.loading.channels import format_channel_file
+from splitserve.runner.offload import choose_layers
 from tiny_adapters import ALL_LINEAR, is_greedy_by_peft, write_adapter
 from tiny_drafts import PlainEagle, PlainEagle3, PlainNextToken, write_cousin
+from tiny_families import write_family
 from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy, write_tiny_model
 from tiny_poolers import write_pooler
 from tiny_vision import data_url, image_text, noise_image, reference_answer, write_vision_model
@@ -229,3 +231,16 @@ def test_engines_that_share_experts_sleep_and_wake_together(model_of):
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
         pass_exam(engine, plain_replies(folder))
+
+
+def test_engines_that_share_experts_change_and_show_them_together(model_of, tmp_path):
+    new, name = write_family(tmp_path, "mixtral", seed=1), "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+    with small_engine(model_of("mixtral"), **SHARED) as engine:
+        engine.generate(**QUESTIONS[1])
+        assert engine.update_weights_from_disk(new)[0]
+        assert engine.generate(**QUESTIONS[0])["output_ids"] == reference_greedy(new, distinct_ids(70), 10)
+        assert engine.get_weights_by_name(name, 2) == load_file(tmp_path / "model.safetensors")[name][:2].tolist()
+
+
+def test_a_stage_offloads_only_its_own_layers():
+    assert choose_layers([0] * 4 + [10] * 4, 10) == [4, 5, 7]

@@ -7,6 +7,7 @@ import threading
 from unittest import mock
 
 from splitserve.engine import main
+from splitserve.errors import StartupError
 
 STEP = "splitserve.runner.ranks.follower.Follower._step"
 
@@ -15,7 +16,13 @@ def hang(*arguments):
     threading.Event().wait()
 
 
+def refuse_once(*arguments):
+    FAULTS["cannot wake at first"].stop()
+    raise StartupError("the memory is taken")
+
+
 FAULTS = {
+    "cannot wake at first": mock.patch("splitserve.runner.memory_saver.MemorySaver.resume", refuse_once),
     "loads for ever": mock.patch("splitserve.loading.checkpoint.Checkpoint.load", hang),
     "hangs in a step": mock.patch(STEP, hang),
     "fails in a step": mock.patch(STEP, side_effect=MemoryError("no room")),

@@ -167,11 +167,9 @@ class Hub:
         if self.is_settled.is_set():
             flag, patience_s = "--watchdog-timeout", self._step_patience_s
         beats = {rank: seat.beat for rank, seat in self._seats.items() if seat.num_silent_beats <= 2}
-        for rank, beat in beats.items():
-            if beat.waited_s > patience_s:
-                late = self._names(find_culprits(rank, beats))
-                return f"{late} kept {self._shape.name_of(rank)} waiting for more than {flag} ({patience_s:g} s)"
-        return None
+        overdue = [rank for rank, beat in beats.items() if beat.waited_s > patience_s]
+        late = {culprit for rank in overdue for culprit in find_culprits(rank, beats)}
+        return f"{self._names(late)} held the worker up for more than {flag} ({patience_s:g} s)" if late else None
 
     def _names(self, ranks: Iterable[int]) -> str:
         return ", ".join(map(self._shape.name_of, sorted(ranks)))

@@ -66,7 +66,10 @@ class Member:
 
     @contextlib.contextmanager
     def waiting_for(self, ranks: Sequence[int]) -> Iterator[None]:
-        """For the main thread. It gives the wait a deadline, at which the hub names whoever is late."""
+        """For the main thread. It gives the wait a deadline, at which the hub names whoever is late.
+
+        With no `ranks` it is a stretch of work, in which the rank may also wait for its device, and that for others.
+        """
         outer, self._wait = self._wait, Wait(tuple(ranks), time.monotonic())
         try:
             yield

@@ -30,7 +30,7 @@ class Posted(Notice, frozen=True):
 
 class Beat(Notice, frozen=True):
     awaited: tuple[int, ...] = ()  # the ranks that the sender cannot go on without
-    waited_s: float = 0.0
+    waited_s: float = 0.0  # for those, or else for its own step
     is_idle: bool = False
 
 

@@ -42,6 +42,10 @@ class Peers:
     def receive(self, tensor: Tensor, source: int) -> Tensor:
         raise NotImplementedError
 
+    def awaited(self) -> contextlib.AbstractContextManager[None]:
+        """Around reading a result on the host. With NCCL that is where the wait is, and not in the operation."""
+        return contextlib.nullcontext()
+
     def span_of(self, count: int, unit: int = 1) -> range:
         """This rank's share of so many things, which are dealt out in whole units."""
         num_units = count // unit
@@ -127,6 +131,9 @@ class ConnectedPeers(Peers):
 
     def receive(self, tensor: Tensor, source: int) -> Tensor:
         return self._in_place(tensor, lambda own: self._backend.recv([own], source, 0), source)
+
+    def awaited(self) -> contextlib.AbstractContextManager[None]:
+        return self._member.waiting_for(self._ranks)
 
     def _in_place(self, tensor: Tensor, start: Callable[[Tensor], Any], peer: int | None = None) -> Tensor:
         own = self._reachable(tensor)

@@ -1,5 +1,6 @@
 """One rank's view of its worker: where it stands, and with whom it computes what."""
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -50,6 +51,10 @@ class Ranks:
     @property
     def is_last_stage(self) -> bool:
         return self.stages.index == self.stages.size - 1
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Gives the block a deadline, if other ranks could hold it up."""
+        return self.member.waiting_for(()) if self.member and self.shape.divides_model else contextlib.nullcontext()
 
     def gather(self, value: Value, kind: Any) -> list[Value]:
         """As `Member.gather`."""

@@ -68,16 +68,16 @@ def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple
     store = open_store(options.tiers)
     ports, inbox = _open_ports(launch, member), Inbox()
     started: Any = start(member)
-    keep_step: Callable[[], None] = lambda: None  # noqa: E731
+    on_idle: Callable[[set[str]], None] = lambda pauses: None  # noqa: E731
     if member and options.parallel.divides_model:
         from splitserve.runner.ranks.startup import lead
 
         joined = lead(started, member, launch.folder, inbox.wake)
-        started, keep_step = replace(started, **vars(joined)), joined.runner.keep_step
+        started, on_idle = replace(started, **vars(joined)), joined.runner.on_idle
     on_stop.callback(ports.router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
     siblings = _find_siblings(member, ports.bootstrap_listener)
-    return connect_parts(options, started, bundle, ports, store, inbox, siblings, keep_step).run, ports.engine_port
+    return connect_parts(options, started, bundle, ports, store, inbox, siblings, on_idle).run, ports.engine_port
 
 
 def _open_ports(launch: Launch, member: Member | None) -> Ports:
@@ -113,7 +113,7 @@ def connect_parts(
     store: Store | None,
     inbox: Inbox,
     siblings: Siblings,
-    keep_step: Callable[[], None],
+    on_idle: Callable[[set[str]], None],
 ) -> EngineLoop:
     capacity, listener = started.runner.capacity, ports.bootstrap_listener
     address, move_port = listener.getsockname()[:2] if listener else (None, None)
@@ -146,7 +146,7 @@ def connect_parts(
     runner = SlowedRunner(ProfiledRunner(watched, started.profiler, info, desk), desk)
     depth = capacity.num_stages + (not options.scheduler.disable_overlap_schedule)
     prefixes = PrefixFeed(scheduler.cache.marks, scheduler.tiers.marks, link, desk)
-    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth, keep_step)
+    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth, on_idle)
     Pacing(loop, desk)
     Sleep(started.saver, loop, desk)
     updates = WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)

@@ -28,7 +28,7 @@ class EngineLoop:
     monitor: Monitor
     prefixes: PrefixFeed
     depth: int
-    keep_step: Callable[[], None]  # with the engines that need this one's experts while it has no work
+    on_idle: Callable[[set[str]], None]  # serves engines that share this one's experts, and may change its pauses
     in_flight: deque[PendingStep] = field(default_factory=deque)
 
     def run(self) -> NoReturn:
@@ -36,7 +36,7 @@ class EngineLoop:
             self._wait_for_work()
             while self.turn():
                 pass
-            self.keep_step()
+            self.on_idle(self.scheduler.pauses)
 
     def turn(self) -> bool:
         """False when nothing more can happen until a message or a transfer event comes."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from splitserve.frontend.control import Control, require_all
@@ -124,7 +125,15 @@ class WeightUpdates:
     async def read(self, values: Mapping[str, Any]) -> list[Any]:
         fields = read_fields(values, ReadFields, {})
         call = calls.ReadWeights(fields.name, fields.truncate_size)
-        return require_all(await self._pool.call_all(call, self._pool.links[:1]))[0].value or []
+        first = require_all(await self._pool.call_all(call, self._pool.links[:1]))[0]
+        if not np.isnan(first.value or []).any():
+            return first.value or []
+        # NaN stands for the experts that only the engine's siblings hold.
+        weights = first.link.info.model.model_fingerprint
+        alike = [link for link in self._pool.links if link.info.model.model_fingerprint == weights]
+        parts = np.array([answer.value for answer in require_all(await self._pool.call_all(call, alike))])
+        merged: list[Any] = np.fmax.reduce(parts).tolist()
+        return merged
 
     @contextlib.asynccontextmanager
     async def update(self) -> AsyncIterator[Update]:

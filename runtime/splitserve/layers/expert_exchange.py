@@ -43,7 +43,9 @@ class AllToAll:
         own, holders = slice(span.start, span.stop), self.holders
         targets, copies = self._address(choices._replace(experts=choices.experts[own], weights=choices.weights[own]))
         order, num_copies = targets.flatten().argsort(stable=True), targets.shape[1]
-        counts = holders.gather(torch.bincount(targets.flatten(), minlength=holders.size)).tolist()
+        is_for = targets.reshape(-1, 1) == torch.arange(holders.size, device=targets.device)
+        with holders.awaited():
+            counts = holders.gather(is_for.sum(0)).tolist()
         num_sent, num_received = counts[holders.index], [each[holders.index] for each in counts]
 
         fields = inputs[own][order // num_copies], copies.experts[order], copies.weights[order]

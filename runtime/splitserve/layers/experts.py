@@ -12,6 +12,9 @@ from splitserve.layers.quantized import QuantizedLinear
 from splitserve.layers.weights import Projection, RMSNorm, StackedLinear, uninitialised
 from splitserve_kernels.operands import Choices, Routing
 from splitserve_kernels.quantized import Matrix, Quantized
+from splitserve_kernels.suite import Kernels
+
+WARM_UP_TOKENS_PER_EXPERT = 32  # enough for the kernel of large steps
 
 
 class Router(nn.Module):
@@ -39,6 +42,7 @@ class Experts(nn.Module):
         self.gate_up_proj: Projection = StackedLinear(width, gates_and_ups, False, dtype)
         self.down_proj: Projection = StackedLinear(mlp_width, {f"{n}.down_proj": width for n in names}, False, dtype)
         self.routing = routing
+        self._dtype = dtype
         self._exchange: InPlace | AllToAll = InPlace()
 
     def divide(self, division: Division) -> None:
@@ -67,6 +71,16 @@ class Experts(nn.Module):
             return context.kernels.add_experts(values, chosen, *self.matrices(), sums)
 
         return self._exchange(add_chosen, inputs, choices, residual, context.pause)
+
+    def warm_up(self, kernels: Kernels) -> None:
+        """Where tokens travel, made-up steps would bring this rank only those that happen to choose its experts."""
+        if not (isinstance(self._exchange, AllToAll) and self._exchange.has_whole_experts):
+            return
+        num_held, like = len(self.down_proj.parts), self.gate.weight
+        for count in (1, num_held, WARM_UP_TOKENS_PER_EXPERT * num_held):
+            inputs = torch.zeros(count, like.shape[1], dtype=self._dtype, device=like.device)
+            experts = torch.zeros(count, 1, dtype=torch.int32, device=like.device)
+            kernels.add_experts(inputs, Choices(experts, experts.float(), num_held), *self.matrices(), inputs.clone())
 
     def matrices(self) -> tuple[Matrix, Matrix]:
         """Raises `StartupError` if they are quantized so that no one product can take them."""

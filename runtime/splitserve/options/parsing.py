@@ -38,9 +38,13 @@ def option(
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
-@functools.cache
 def declared_options(root: Any) -> Sequence[tuple[dataclasses.Field[Any], dataclasses.Field[Any]]]:
     """Every option of `root`, as (the root's field for its group, the group's field for it)."""
+    return _declared_options(root)
+
+
+@functools.cache
+def _declared_options(root: Any) -> Sequence[tuple[dataclasses.Field[Any], dataclasses.Field[Any]]]:
     groups = dataclasses.fields(root)
     return [(group, field) for group in groups for field in dataclasses.fields(typing.cast(type[Any], group.type))]
 

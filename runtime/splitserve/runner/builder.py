@@ -12,6 +12,7 @@ from torch import nn
 from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
 from splitserve.layers.adapters import SlotMemory
+from splitserve.layers.experts import Experts
 from splitserve.layers.quantized import held_bytes
 from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.pooling import Pooling
@@ -114,6 +115,8 @@ class RunnerBuilder:
 
     def _warmed_up(self, runner: ModelRunner) -> ModelRunner:
         warm_up.run_every_kernel(runner, self._kernels.warm_up_sizes)
+        if experts := next((each for each in self._model.modules() if isinstance(each, Experts)), None):
+            experts.warm_up(self._kernels)
         return dataclasses.replace(runner, graphs=self._capture(runner.forward, self._graph_sizes()))
 
     def _capture(

@@ -99,8 +99,9 @@ class StreamCopier(Copier):
 def choose_layers(sizes: Sequence[int], wanted_bytes: int) -> list[int]:
     """As few as will do, spread evenly, so that the layers between them run during the copies."""
     chosen: list[int] = []
-    for count in range(1, len(sizes) + 1):
-        chosen = [(turn + 1) * len(sizes) // count - 1 for turn in range(count)]
+    held = [index for index, size in enumerate(sizes) if size]  # the others are in other stages
+    for count in range(1, len(held) + 1):
+        chosen = [held[(turn + 1) * len(held) // count - 1] for turn in range(count)]
         if _saved_bytes(sizes, chosen) >= max(wanted_bytes, 1):
             break
     return chosen

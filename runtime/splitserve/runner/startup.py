@@ -99,8 +99,9 @@ def start_runner(
             speculation,
             ranks,
         )
-        runner = builder.build()
-        whole = builder.complete(runner)
+        with ranks.working():
+            runner = builder.build()
+            whole = builder.complete(runner)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
@@ -129,6 +130,10 @@ def start_runner(
         pooling=config.pooling.info if config.pooling else None,
         vision=runner.capacity.vision,
     )
+    if device.type == "cuda" and ranks.shape.divides_model and not decoder.replays_graphs:
+        logger.info("Steps replay no CUDA graph, as none can hold gloo, or the travel of tokens to experts")
+    if speculation and ranks.stages.size > 1 and ranks.is_last_stage:
+        logger.warning("With --pp-size, drafts are used only while one request runs alone")
     if config.pooling:
         logger.info("Each prompt gives %d values, by: %s", config.pooling.info.size, config.pooling.description)
     weights = LiveWeights(decoder, checkpoint, model, layout, residence.locate)

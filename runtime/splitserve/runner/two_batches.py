@@ -45,9 +45,11 @@ class TwoBatches:
     ) -> Tensor:
         """As the model itself. A step of drafts is never cut, and gets padding for its second half if it needs one."""
         entries, kernels = context.batch.entries, context.kernels
-        starts = entries.token_starts.tolist()
-        cut = find_cut(starts, self.threshold) if context.batch.ancestors is None else 0
-        if not self.holders.sum(entries.rows.new_tensor([cut])).item():
+        with self.holders.awaited():
+            starts = entries.token_starts.tolist()
+            cut = find_cut(starts, self.threshold) if context.batch.ancestors is None else 0
+            does_any_cut = self.holders.sum(entries.rows.new_tensor([cut])).item()
+        if not does_any_cut:
             return model.forward(hidden, context, last_only)
         if cut:
             batches = [

@@ -4,7 +4,7 @@ There are no prefill and decode modes. A step moves some requests' scheduled tok
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 
 from splitserve.cache.kv import KvCache
@@ -14,7 +14,7 @@ from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.pictures import PictureBudget
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.seats import Seats
-from splitserve.scheduler.stages import due_for_step
+from splitserve.scheduler.stages import shifts_of
 from splitserve.scheduler.tiers import Tiers
 from splitserve.scheduler.transfers import Lease, Transfers
 from splitserve.scheduler.waiting import WaitingQueue
@@ -44,11 +44,14 @@ class Planner:
         self._loading: dict[Request, None] = {}  # seated, and waiting for their KV or to be taken over
 
     def fill(self, batch: Batch) -> None:
-        starved = self._add_running(batch)
-        # Pages that are about to come back may be enough, so wait for those before preempting anyone else.
-        while starved and not self._seats.expects_returns:
-            self._preempt_youngest()
-            starved = self._add_each(batch, [request for request in starved if request in self._running])
+        for shift in shifts_of(self._running, batch.num_stages):
+            starved = self._add_running(batch, shift)
+            # Pages that are about to come back may be enough, so wait for those before preempting anyone else.
+            while starved and not self._seats.expects_returns:
+                self._preempt_youngest()
+                starved = self._add_each(batch, [request for request in starved if request in self._running])
+            if batch.requests:
+                break
         if not starved:
             self._admit_waiting(batch)
         # Only now, so that no entry reads KV that another entry of the same step writes.
@@ -80,8 +83,8 @@ class Planner:
         for request in [request for request in reversed(self._running) if is_meant(request)]:
             self._preempt(request)
 
-    def _add_running(self, batch: Batch) -> list[Request]:
-        others = batch.add_steady(due_for_step(self._running, batch.num_stages))
+    def _add_running(self, batch: Batch, shift: Iterable[Request]) -> list[Request]:
+        others = batch.add_steady(shift)
         others = [request for request in others if request.num_scheduled_tokens < request.max_computed_tokens]
         # Answers in progress go ahead of a long prompt, which would leave them no budget.
         others.sort(key=lambda request: request.num_due_tokens > 1)

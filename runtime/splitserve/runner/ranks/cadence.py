@@ -11,14 +11,15 @@ from splitserve.distributed.wire import Wire
 class Word(msgspec.Struct, frozen=True, array_like=True):
     num_passes: int  # that the sender has begun
     is_resting: bool  # it will begin no more
+    num_updates: int  # of its weights
 
 
 class Cadence:
     def __init__(self, outgoing: Sequence[Wire], incoming: Sequence[Wire], wake: Callable[[], None]) -> None:
-        self._num_passes = 0
+        self._num_passes = self._num_updates = self._num_passes_at_update = 0
         self._outgoing = outgoing
-        self._words = dict.fromkeys(incoming, Word(0, False))
-        self._wake = wake
+        self._words = dict.fromkeys(incoming, Word(0, False, 0))
+        self.wake = wake
         self._changed = threading.Event()
         for wire in incoming:
             threading.Thread(target=self._listen, args=(wire,), name="cadence", daemon=True).start()
@@ -31,6 +32,13 @@ class Cadence:
     def do_others_rest(self) -> bool:
         return all(word.is_resting for word in self._words.values())
 
+    @property
+    def does_any_other_rest(self) -> bool:
+        return any(word.is_resting for word in self._words.values())
+
+    def count_update(self) -> None:
+        self._num_passes_at_update, self._num_updates = self._num_passes, self._num_updates + 1
+
     def begin_pass(self) -> None:
         self._num_passes += 1
         if self.num_owed_passes < 0:  # else whoever began it has told everybody
@@ -38,7 +46,7 @@ class Cadence:
 
     def announce(self, *, is_resting: bool) -> None:
         for wire in self._outgoing:
-            wire.send(Word(self._num_passes, is_resting))
+            wire.send(Word(self._num_passes, is_resting, self._num_updates))
 
     def wait_for_word(self, timeout_s: float) -> None:
         self._changed.wait(timeout_s)
@@ -46,6 +54,9 @@ class Cadence:
 
     def _listen(self, wire: Wire) -> None:
         while True:
-            self._words[wire] = wire.receive(Word)
+            word: Word = wire.receive(Word)
+            if word.num_passes > self._num_passes_at_update and word.num_updates != self._num_updates:
+                raise RuntimeError("an update of the weights has reached only some of the engines that share experts")
+            self._words[wire] = word
             self._changed.set()
-            self._wake()
+            self.wake()

@@ -67,13 +67,17 @@ class Follower:
             self._member.is_idle = True
             order = self._queue.get()
             self._member.is_idle = False
-            match order:
-                case orders.Step():
-                    self._step(order)
-                case orders.EmptyPass():
-                    self._forward.run_empty()
-                case _:
-                    self._steps.send(self._answer(order))
+            with self._forward.ranks.working():
+                self._obey(order)
+
+    def _obey(self, order: orders.Order) -> None:
+        match order:
+            case orders.Step():
+                self._step(order)
+            case orders.EmptyPass():
+                self._forward.run_empty()
+            case _:
+                self._steps.send(self._answer(order))
 
     def _step(self, step: orders.Step) -> None:
         if not self._is_last_stage:
@@ -87,6 +91,7 @@ class Follower:
 
     def _copy_pages(self, wire: Wire) -> NoReturn:
         pool = self._forward.pool
+        self._take_device()
         while True:
             order = wire.receive(orders.CopyPages)
             self._progress.wait_for(order.num_steps)
@@ -97,10 +102,14 @@ class Follower:
             wire.send(Answer(), () if order.writes else pool.read_pages(order.group, order.page_ids))
 
     def _do_chores(self, wire: Wire) -> NoReturn:
-        if self._forward.device.type == "cuda":
-            torch.cuda.set_device(self._forward.device)  # or pinning memory would open a context on the first GPU
+        self._take_device()
         while True:
             wire.send(self._answer(wire.receive(AnyOrder)))
+
+    def _take_device(self) -> None:
+        """A new thread is on the first GPU, and would open a context there."""
+        if self._forward.device.type == "cuda":
+            torch.cuda.set_device(self._forward.device)
 
     def _answer(self, order: orders.Order) -> Answer:
         try:

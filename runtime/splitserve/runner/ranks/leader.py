@@ -13,6 +13,8 @@ from splitserve.runner.ranks.orders import EmptyPass, Order, Tail
 from splitserve.runner.ranks.plans import Handles, pack_plan
 from splitserve.scheduler.step import Capacity, PendingStep, Runner, StepPlan, StepResult
 
+PAUSE = "experts asleep"
+
 Result = TypeVar("Result")
 
 
@@ -65,7 +67,7 @@ class Leader:
         self._runner, self._forward, self._line, self._handles, self._cadence = runner, forward, line, handles, cadence
         self._row_ends = RowEnds() if ranks.stages.size > 1 else None
         # Where receiving blocks the host, its own part of a step waits, so that the next can enter the first stage.
-        self._defers = ranks.stages.size > 1 and not ranks.uses_nccl
+        self._defers = ranks.stages.size > 1 and (ranks.shape.exchanges_tokens or not ranks.uses_nccl)
         self._deferred: deque[LedStep] = deque()
 
     @property
@@ -89,6 +91,13 @@ class Leader:
         self.num_retired_steps += 1
         return result
 
+    def on_idle(self, pauses: set[str]) -> None:
+        """An engine can take no step while one that has some of its experts sleeps."""
+        self.keep_step()
+        if self._cadence.does_any_other_rest != (PAUSE in pauses):
+            pauses ^= {PAUSE}
+            self._cadence.wake()
+
     def keep_step(self) -> None:
         """With no step in flight, make the passes that other engines have begun."""
         num_passes = 0 if self.is_asleep else self._cadence.num_owed_passes
@@ -96,7 +105,8 @@ class Leader:
             self._cadence.begin_pass()
             self._line.tell(EmptyPass())
         for _ in range(num_passes):
-            self._forward.run_empty()
+            with self._forward.ranks.working():
+                self._forward.run_empty()
 
     def ask(self, order: Order, do_own: Callable[[], Result]) -> tuple[Result, list[Any]]:
         """As `Line.ask`, on the loop's thread and after all steps so far."""
@@ -110,4 +120,5 @@ class Leader:
 
     def _run_oldest(self) -> None:
         step = self._deferred.popleft()
-        step.pending = self._runner.submit(step.plan)
+        with self._forward.ranks.working():
+            step.pending = self._runner.submit(step.plan)

@@ -38,7 +38,7 @@ def lead(started: StartedRunner, member: Member, folder: str, wake: Callable[[],
     return Joined(
         leader,
         pools if crew.lines["pages"].wires else forward.pool,
-        JoinedWeights(started.weights, leader, chores),
+        JoinedWeights(started.weights, leader, chores, cadence),
         JoinedAdapters(started.adapters, chores) if started.adapters else None,
         JoinedSaver(started.saver, leader, cadence) if started.saver else None,
     )

@@ -67,6 +67,7 @@ class JoinedWeights:
     own: LiveWeights
     leader: Leader
     chores: Chores
+    cadence: Cadence
 
     @property
     def max_upload_bytes(self) -> int:
@@ -91,9 +92,12 @@ class JoinedWeights:
     def _stage(self, model_path: str | None, stage: Callable[[], StagedWeights]) -> Callable[[ModelInfo], ModelInfo]:
         order = partial(orders.StageWeights, model_path=model_path)
         staged = self.chores.read_everywhere(order, stage, lambda each: each.content)
-        return lambda info: self.leader.ask(
-            orders.InstallWeights(self.chores.handles.of(staged)), lambda: staged(info)
-        )[0]
+
+        def install(info: ModelInfo) -> ModelInfo:
+            self.cadence.count_update()
+            return self.leader.ask(orders.InstallWeights(self.chores.handles.of(staged)), lambda: staged(info))[0]
+
+        return install
 
 
 @dataclass(frozen=True)
