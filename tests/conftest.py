@@ -21,6 +21,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_FILES = (
     "failover/test_chaos.py",
     "kernels/test_compilation.py",
+    "matrix/",
     "operator/test_rollout_properties.py",
     "operator/test_up.py",
     "parallel/",
