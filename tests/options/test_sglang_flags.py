@@ -98,7 +98,7 @@ def test_a_command_line_carries_foreign_flags_as_they_were_given():
 
 
 def test_a_resource_takes_the_same_flags_and_gives_the_router_its_own():
-    options = {"tp": 1, "trust-remote-code": True, "log-requests": True, "bucket-e2e-request-latency": [1, 2]}
+    options = {"dcp-size": 1, "trust-remote-code": True, "log-requests": True, "bucket-e2e-request-latency": [1, 2]}
     cluster = SimulatedCluster(service_resource(runtime={"options": options}))
     cluster.run(0)
     _, values = PARSER.read(cluster.pods()[0]["spec"]["containers"][0]["args"][1:])

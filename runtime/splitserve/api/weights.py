@@ -93,7 +93,11 @@ async def _safetensors_file(request: Request) -> AsyncIterator[bytes]:
         )
     chunks = request.stream()
     try:
-        while (chunk := await asyncio.wait_for(anext(chunks, None), UPLOAD_SILENCE_S)) is not None:
+        while True:
+            async with asyncio.timeout(UPLOAD_SILENCE_S):
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                return
             yield chunk
     except TimeoutError:
         raise BadRequestError(None, f"no more of the body came for {UPLOAD_SILENCE_S:g} s") from None

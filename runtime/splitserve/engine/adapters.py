@@ -98,7 +98,8 @@ class AdapterStore:
                 if name not in self._named or self._named[name][0] != source:
                     await self._load_declared(source)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), RETRY_S if self._problems else None)
+                async with asyncio.timeout(RETRY_S if self._problems else None):
+                    await self._has_news.wait()
 
     async def _load_declared(self, source: AdapterSource) -> None:
         name = source.lora_name

@@ -90,7 +90,8 @@ class Desk:
                 if self._absent[number].is_set() or not self._link.send(frontend, RollCall(number)):
                     return
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._absent[number].wait(), ROLL_CALL_INTERVAL_S)
+                    async with asyncio.timeout(ROLL_CALL_INTERVAL_S):
+                        await self._absent[number].wait()
         finally:
             del self._absent[number]
 

@@ -58,7 +58,8 @@ class RequestLog(Collector):
                 for field in dataclasses.fields(RequestLogOptions)
                 if (value := values.get(field.name)) is not None
             }
-            await asyncio.wait_for(asyncio.to_thread(_check_folders, changes), FOLDER_CHECK_TIMEOUT_S)
+            async with asyncio.timeout(FOLDER_CHECK_TIMEOUT_S):
+                await asyncio.to_thread(_check_folders, changes)
         except OptionError as error:
             flag, _, problem = str(error).partition(": ")
             raise BadRequestError(flag.removeprefix("--").replace("-", "_"), problem[:400]) from None

@@ -62,7 +62,8 @@ class Processors:
         )
         making = asyncio.wrap_future(self._threads.submit(processor_class, named.params, context))
         try:
-            return await asyncio.wait_for(making, TIMEOUT_S)
+            async with asyncio.timeout(TIMEOUT_S):
+                return await making
         except ValueError as error:
             raise ParamsError(f"{error!s:.500}") from None
         except TimeoutError:

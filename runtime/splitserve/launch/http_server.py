@@ -76,7 +76,8 @@ class _Signals:
         while not condition():
             self._came.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._came.wait(), DRAIN_POLL_INTERVAL_S)
+                async with asyncio.timeout(DRAIN_POLL_INTERVAL_S):
+                    await self._came.wait()
 
 
 def serve_http(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
@@ -143,7 +144,8 @@ async def _drain_on_signal(node: Node, server: _Uvicorn, signals: _Signals, opti
     max_signals = 1  # that do not cut the drain short
     if options.shutdown_delay:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(signals.until(lambda: signals.count > 1), options.shutdown_delay)
+            async with asyncio.timeout(options.shutdown_delay):
+                await signals.until(lambda: signals.count > 1)
             max_signals = 2
     timeout_s = options.drain_timeout
     node.frontend.refusal = "the server is shutting down"

@@ -67,7 +67,8 @@ async def greet(channel: Channel) -> EngineInfo:
     channel.listen(on_message=replies.put_nowait, on_end=replies.put_nowait)
     channel.send(Hello(PROTOCOL_VERSION))
     try:
-        reply = await asyncio.wait_for(replies.get(), HEARTBEAT_TIMEOUT_S)
+        async with asyncio.timeout(HEARTBEAT_TIMEOUT_S):
+            reply = await replies.get()
     except TimeoutError:
         reply = f"no answer in {HEARTBEAT_TIMEOUT_S:g} s"
     except asyncio.CancelledError:
