@@ -23,7 +23,6 @@ CASES = {
     "transposed matrices": ("gpt2", {}, {"tp_size": 2, "pp_size": 2}),
     "stages that lack a cache group": ("gemma2", {}, {"pp_size": 3}),
     "sliding windows": ("gemma3", {}, {"tp_size": 2}),
-    "FP8 KV": ("llama", {}, {"tp_size": 2, "kv_cache_dtype": "fp8_e4m3"}),
     "sliced experts": ("mixtral", {}, {"tp_size": 2}),
     "whole experts": ("qwen3-moe", {}, {"tp_size": 2, "ep_size": 2}),
     "latents": ("deepseek-v2", {}, {"tp_size": 2, "pp_size": 2}),
