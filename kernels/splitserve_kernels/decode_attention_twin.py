@@ -25,7 +25,7 @@ class DecodeAttention:
         num_new = entries.token_starts.diff()
         self._num_entries = int((num_new > 0).sum() if every_entry else (num_new == 1).sum())
         self._group = group
-        self._page_ids = group.page_table[entries.rows[: self._num_entries]].long()
+        self._page_ids = group.used_page_table(self._num_entries).long()
         self._positions = group.batch.lengths[: self._num_entries].long() - 1
         self._new_rows = self._cache_rows(slice(None), self._positions[:, None]).squeeze(-1).transpose(0, 1).flatten()
         self._num_seen = (self._positions + 1).clamp(max=group.window) if group.window else self._positions + 1

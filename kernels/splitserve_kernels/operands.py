@@ -96,6 +96,11 @@ class GroupBatch:
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     prompt_lengths: Tensor | None = None  # [row]
 
+    def used_page_table(self, num_entries: int) -> Tensor:
+        """[entry, page index] for the first entries, only as wide as the longest needs. It waits for the device."""
+        longest = max(self.batch.lengths[:num_entries].tolist(), default=0)
+        return self.page_table[:, : -(-longest // self.page_size)][self.batch.entries.rows[:num_entries]]
+
 
 class Labels(NamedTuple):
     """A layer's copy of the heavy channels of its keys, in the type of its cache."""

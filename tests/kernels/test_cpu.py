@@ -95,3 +95,10 @@ def test_the_twins_serve_where_nothing_can_be_compiled(command, cause, tiny_mode
 def test_the_attention_backend_torch_native_still_selects_the_twin(tiny_model):
     rig = LogitRig(tiny_model, device="cpu", dtype="bfloat16", attention_backend="torch_native", max_total_tokens=2048)
     assert rig.runner.forward.kernels.plan_decode is decode_attention_twin.DecodeAttention
+
+
+def test_decodes_copy_only_the_pages_that_they_use_however_long_the_context_is():
+    step = Step([(32, 1), (3, 1), (0, 70)], num_unscheduled=1000)
+    group = step.group(step.cache(1, 16, torch.bfloat16, [32, 3, 0]))
+    assert torch.equal(group.used_page_table(2), group.page_table[step.row_ids[:2], :3])
+    assert group.used_page_table(0).shape == (0, 0)

@@ -22,8 +22,8 @@ class DecodeAttention:
         count = int((num_new > 0).sum() if every_entry else (num_new == 1).sum())
         self._num_kv_heads = group.num_kv_heads
         # Held here, since the plan has only their addresses.
-        self._tensors = group.page_table.index_select(0, entries.rows[:count]), group.batch.lengths
-        sizes = (count, group.page_table.shape[1], group.page_size, group.num_kv_heads)
+        self._tensors = group.used_page_table(count).contiguous(), group.batch.lengths
+        sizes = (count, self._tensors[0].shape[1], group.page_size, group.num_kv_heads)
         self._plan = Plan(*map(address, self._tensors), *sizes)
 
     def __call__(self, qkv: Tensor, rotary: Rotary, cache: Tensor, outputs: Tensor) -> None:
