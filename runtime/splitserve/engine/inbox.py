@@ -49,6 +49,10 @@ class Inbox:
         """End the current `wait`, or else the next one."""
         self._awake.set()
 
+    def is_woken_within(self, timeout_s: float) -> bool:
+        """If so, the next `wait` returns at once."""
+        return self._awake.wait(timeout_s)
+
     def wait(self) -> None:
         self._awake.wait()
         self._awake.clear()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from splitserve.engine.idle_check import IdleCheck
 from splitserve.engine.inbox import Command, Errand, Inbox, Lapsed
 from splitserve.engine.link import Link
 from splitserve.engine.monitor import Monitor
@@ -32,8 +33,9 @@ class EngineLoop:
     in_flight: deque[PendingStep] = field(default_factory=deque)
 
     def run(self) -> NoReturn:
+        idle_check = IdleCheck(self.scheduler.check_idle, self.inbox)
         while True:
-            self._wait_for_work()
+            self._wait_for_work(idle_check)
             while self.turn():
                 pass
             self.on_idle(self.scheduler.pauses)
@@ -68,10 +70,10 @@ class EngineLoop:
         self.prefixes.send_changes()  # first, as an answer's end can bring the chat's next turn at once
         self.link.send_outputs(self.scheduler.take_outputs())
 
-    def _wait_for_work(self) -> None:
-        if self.scheduler.is_idle:
-            self.scheduler.check_idle()
+    def _wait_for_work(self, idle_check: IdleCheck) -> None:
         self.monitor.on_wait()
+        if self.scheduler.is_idle:
+            idle_check.run_when_due()
         self.inbox.wait()
         self.monitor.on_wake()
 
