@@ -11,7 +11,6 @@ from splitserve.models.decoder import Decoder
 
 Family = Callable[[Blueprint], Decoder]
 
-CLASSIFIER_SUFFIXES = ("ForSequenceClassification", "ForRewardModel")
 OTHER_STEMS = {"GPT2LMHeadModel": "GPT2", "Gemma3ForCausalLM": "Gemma3Text", "Gemma3ForConditionalGeneration": "Gemma3"}
 
 
