@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from splitserve.errors import OptionError, StartupError
 
@@ -15,13 +15,19 @@ class FlagParser(argparse.ArgumentParser):
         raise OptionError(f"{message}; see --help")
 
 
+def write_line(line: str, stream: TextIO) -> None:
+    """In one write. Unbuffered, `print` makes two, and an engine's log line can come between them."""
+    stream.write(line + "\n")
+    stream.flush()
+
+
 def run_command(name: str, command: Callable[[], None]) -> int:
     # Until the server takes signals over, there is nothing to drain.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command()
     except StartupError as error:
-        print(f"{name}: {error}", file=sys.stderr)
+        write_line(f"{name}: {error}", sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
     except KeyboardInterrupt:
         pass

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ from splitserve.distributed.notices import Beat, Failed, Leaving, NodeHello, Not
 from splitserve.distributed.wire import PeerLostError, Wire
 from splitserve.engine.group import LocalRanks, secret_of, shared_settings
 from splitserve.errors import StartupError
+from splitserve.launch.command import write_line
 from splitserve.launch.listener import Listener
 from splitserve.options import ServeOptions
 
@@ -24,7 +26,7 @@ PROBE_TIMEOUT_S = 5.0
 def serve_further_node(options: ServeOptions, listener: Listener) -> None:
     is_ready = threading.Event()
     _answer_probes(listener, is_ready)
-    print(f"Listening on {listener.url}", flush=True)
+    write_line(f"Listening on {listener.url}", sys.stdout)
     wire = _join(options)
 
     def tell(notice: Notice) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
 from splitserve.api.control import Probes
 from splitserve.frontend.service import Frontend
+from splitserve.launch.command import write_line
 from splitserve.launch.credentials import accepting_context
 from splitserve.launch.listener import BACKLOG, Listener
 from splitserve.options import HttpOptions
@@ -92,7 +94,7 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
     server = _Uvicorn(_config(listener, node, options))
     serving = asyncio.create_task(server.serve([listener.socket]))
     erase_bar()
-    print(f"Listening on {listener.url}", flush=True)
+    write_line(f"Listening on {listener.url}", sys.stdout)
     running = asyncio.create_task(node.run())
     stopping = asyncio.create_task(_drain_on_signal(node, server, signals, options))
     rotating = asyncio.create_task(_follow_rotation(listener))

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 from collections.abc import AsyncIterator, Mapping
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from splitserve.frontend.generation_probe import GenerationProbe
 from splitserve.frontend.information import Information
 from splitserve.frontend.reporting import Reporter
 from splitserve.frontend.service import Frontend
+from splitserve.launch.command import write_line
 from splitserve.launch.listener import Listener
 from splitserve.launch.local import LocalEngine
 from splitserve.options import RouterOptions, ServeOptions, flatten
@@ -170,4 +172,4 @@ def _information_routes(
 
 def _announce_ready() -> None:
     gc.freeze()  # what was imported stays, and scanning it again would pause every stream
-    print(READY_LINE, flush=True)
+    write_line(READY_LINE, sys.stdout)
