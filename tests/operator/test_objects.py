@@ -87,6 +87,21 @@ def test_the_accelerator_decides_the_device_and_the_gpu_request(accelerator, dev
     assert container(pod)["resources"] == {"limits": limits | {"cpu": 2}}
 
 
+@pytest.mark.parametrize(
+    ("accelerator", "resources", "requests"),
+    [
+        ("gpu", {}, {"cpu": "2"}),
+        ("cpu", {}, {"cpu": "100m"}),
+        ("gpu", {"limits": {"memory": "9Gi"}}, {"cpu": "2"}),
+        ("gpu", {"requests": {"cpu": "0.5"}}, {"cpu": "0.5"}),
+    ],
+)
+def test_a_worker_always_has_a_share_of_the_cpu(accelerator, resources, requests):
+    decode = {"parallelism": {"tensor": 2}, "pod": {"resources": resources}}
+    (pod,) = created(runtime={"accelerator": accelerator}, decode=decode).pods("decode")
+    assert container(pod)["resources"]["requests"] == requests
+
+
 def test_a_pod_section_replaces_variables_and_volumes_by_name():
     cache = {"name": "cache", "persistentVolumeClaim": {"claimName": "shared"}}
     threads = {"name": "OMP_NUM_THREADS", "value": "3"}

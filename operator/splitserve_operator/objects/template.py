@@ -40,7 +40,7 @@ class Workload:
     drain_timeout_s: float
     mounts: Sequence[Mount] = ()
     ports: dict[str, int] = field(default_factory=dict)
-    usual_requests: dict[str, str] = field(default_factory=dict)  # unless the user gives any resources
+    usual_requests: dict[str, str] = field(default_factory=dict)  # each unless the user names that resource
     limits: dict[str, int] = field(default_factory=dict)
     tolerations: Sequence[Manifest] = ()
     env: Sequence[Manifest] = ()
@@ -149,8 +149,9 @@ def _container(service: Service, workload: Workload, mounts: list[Mount], overri
     ]
     probe = functools.partial(_probe, has_tls=workload.has_tls)
     own_mounts = [{"name": mount.name, "mountPath": mount.path, "readOnly": mount.read_only} for mount in mounts]
-    requests = overrides.resources.requests if overrides.resources.to_json() else workload.usual_requests
-    resources = {"requests": requests, "limits": workload.limits | overrides.resources.limits}
+    given = overrides.resources
+    usual_requests = {name: each for name, each in workload.usual_requests.items() if name not in given.limits}
+    resources = {"requests": usual_requests | given.requests, "limits": workload.limits | given.limits}
     ports = {HTTP_PORT_NAME: HTTP_PORT} | workload.ports
     container = {
         "name": CONTAINER,

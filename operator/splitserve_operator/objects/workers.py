@@ -222,6 +222,8 @@ def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, s
         drain_timeout_s=from_mapping(ServeOptions, options | shape.sizes).http.drain_timeout,
         mounts=mounts,
         ports=ports,
+        # With none, a busy node would starve it until it counts as stuck. Each GPU needs a core to feed it.
+        usual_requests={"cpu": str(shape.ranks_per_pod) if on_gpu else "100m"},
         limits={GPU_RESOURCE: shape.ranks_per_pod} if on_gpu else {},
         tolerations=[{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}] if on_gpu else [],
         env=[_authority_variable(model.secret_ref.name)] if model.secret_ref else [],
