@@ -112,15 +112,19 @@ def test_a_rollout_finishes_though_the_operator_is_stopped_at_each_step(namespac
         assert {label(pod, "role") for pod in ready} == {"prefill", "decode"}
         return uids(pods), uids(ready), namespace.get("ssvc", "tiny")["status"]["revisions"]
 
-    old, seen, victims = uids(namespace.pods("tiny")), progress(), set()
-    with service.traffic():
-        service.apply(runtime={"options": {"max-running-requests": 64}})
+    def roll(max_running):
+        old, seen = uids(namespace.pods("tiny")), progress()
+        service.apply(runtime={"options": {"max-running-requests": max_running}})
         while seen[0] & old:
             seen = wait_for("a step", lambda: (now := progress()) != seen and now)  # noqa: B023
             victims.add(victim := wait_for("a leader", lambda: (name := leader()) not in {"", *victims} and name))
             SYSTEM.kubectl("delete", "pod", victim, "--wait=false")
         namespace.wait_for_workers("tiny", 2, other_than=old)
-    assert len(victims) >= 3
+
+    victims = set()
+    with service.traffic():
+        while len(victims) < 3:  # a new leader can take several steps before this test sees the first
+            roll(64 + len(victims))
     SYSTEM.kubectl("rollout", "status", "deployment/splitserve-operator")
 
 
