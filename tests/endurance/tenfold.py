@@ -7,13 +7,13 @@ import asyncio
 import contextlib
 import json
 import random
-import resource
 import sys
 import tempfile
 
 import psutil
 
 from servers import PATIENCE_S, Server, generate_body, wait_until
+from splitserve.open_files import allow_many_connections
 from tiny_models import write_tiny_model
 
 FLAGS = ["--max-total-tokens", 1_100_000, "--max-queued-requests", 16384, "--log-level", "warning"]
@@ -109,7 +109,7 @@ def measure(model, load, size, max_running):
 
 
 def main(*names):
-    resource.setrlimit(resource.RLIMIT_NOFILE, 2 * resource.getrlimit(resource.RLIMIT_NOFILE)[1:])
+    allow_many_connections()
     with tempfile.TemporaryDirectory() as folder:
         # With one layer, a prompt's tokens need only their keys and values, so attention's square stays out of it.
         model = write_tiny_model(folder, num_hidden_layers=1, max_position_embeddings=131072)

@@ -1,10 +1,8 @@
 """A load at each of its paces, one run after the other, with the results printed, saved and drawn as they come."""
 
 import asyncio
-import contextlib
 import dataclasses
 import importlib.util
-import resource
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +13,7 @@ from splitserve.bench.loads import Conversation, Json
 from splitserve.bench.printout import describe_run, describe_sweep
 from splitserve.bench.traffic import Pace, offer
 from splitserve.errors import OptionError, StartupError
+from splitserve.open_files import allow_many_connections
 from splitserve.progress import stage
 
 
@@ -33,9 +32,7 @@ def run_experiment(experiment: Experiment, save: Callable[[Json], None]) -> None
     """`save` gets all results so far after each run. Raises in the end if any request has failed."""
     if experiment.plot_path is not None:
         _check_plotting(experiment.plot_path)
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # each open request has a connection
+    allow_many_connections()
     runs: list[Run] = []
     for pace, conversations in zip(experiment.paces, experiment.conversations, strict=True):
         # Not uvloop, whose clock counts whole milliseconds.

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import selectors
 import shutil
 import signal
@@ -22,6 +21,7 @@ from splitserve.distributed.wire import PeerLostError
 from splitserve.engine.lifeline import Launch, Report, encode_line
 from splitserve.errors import StartupError
 from splitserve.logs import configure_logging
+from splitserve.open_files import allow_many_connections
 from splitserve.progress import stage
 from splitserve.protocol.secret import ClusterSecret
 
@@ -53,7 +53,7 @@ class Life:
         threading.Thread(target=self._follow_parent, name="lifeline", daemon=True).start()
         threading.excepthook = lambda failure: self._crash(failure.exc_value)
         configure_logging(launch.options.log, "engine" if launch.hub is None else f"rank {launch.rank}")
-        _allow_many_connections()
+        allow_many_connections()
         try:
             work, engine_port = self._start()
         except Exception as error:
@@ -129,13 +129,6 @@ def _describe(error: Exception) -> str:
     if isinstance(error, StartupError):
         return message
     return f"the engine could not start: {type(error).__name__}: {message} (--log-level debug shows where)"
-
-
-def _allow_many_connections() -> None:
-    """Each handoff has a connection for as long as it is queued, and the usual soft limit is 1,024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """The HTTP port, its keys and its certificate. They are checked first, so that a mistake costs no model load."""
 
-import contextlib
 import ipaddress
-import resource
 import socket
 import ssl
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from dataclasses import dataclass
 from splitserve.errors import StartupError
 from splitserve.launch.credentials import open_certificate, open_keys
 from splitserve.launch.rotation import Rotating
+from splitserve.open_files import allow_many_connections
 from splitserve.options import HttpOptions
 
 BACKLOG = 4096
@@ -27,7 +26,7 @@ class Listener:
         api_key = open_keys("--api-key", options.api_key, options.api_key_file)
         admin_key = open_keys("--admin-api-key", options.admin_api_key, options.admin_api_key_file)
         certificate = open_certificate(options.ssl_certfile, options.ssl_keyfile)
-        _allow_many_connections()
+        allow_many_connections()
         return cls(_bind(options.host, options.port), api_key, admin_key, certificate)
 
     def refresh(self) -> None:
@@ -44,13 +43,6 @@ class Listener:
         host, port = self.socket.getsockname()[:2]
         scheme = "http" if self.certificate is None else "https"
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-
-
-def _allow_many_connections() -> None:
-    """Each stream holds a descriptor, and the usual soft limit is 1,024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):  # macOS reports a hard limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _bind(host: str, port: int) -> socket.socket:
