@@ -32,13 +32,13 @@ def test_each_curl_line_is_answered(server):
 
 
 def test_the_example_of_a_logit_processor_is_answered(server):
-    (body,) = [text for _, text in blocks("json") if "custom_logit_processor" in text]
+    (body,) = [text for text in blocks("json") if "custom_logit_processor" in text]
     reply = server.http.post("/generate", content=body).raise_for_status().json()
     assert not set(reply["output_ids"]) & set(json.loads(body)["sampling_params"]["custom_params"]["token_ids"])
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/openai.md"])
 def test_the_clients_print_an_answer(page, server, capsys):
-    ((_, program),) = blocks("python", pages(page))
+    (program,) = blocks("python", pages(page))
     exec(program.replace("http://127.0.0.1:30000", server.url), {})
     assert len(capsys.readouterr().out.split()) >= program.count("print(")

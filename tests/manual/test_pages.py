@@ -39,10 +39,10 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_readme_shows_the_file_that_make_run_serves():
-    assert yaml.safe_load(blocks("yaml")[0][1]) == yaml.safe_load(CHAT)
+    assert yaml.safe_load(blocks("yaml")[0]) == yaml.safe_load(CHAT)
 
 
-@pytest.mark.parametrize("text", [text for _, text in blocks("yaml")], ids=lambda text: text.split(":")[0])
+@pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split(":")[0])
 def test_yaml_is_a_valid_part_of_a_service(text):
     service, part = yaml.safe_load(CHAT), yaml.safe_load(text)
     service["spec"] |= {"runtime": part} if "options" in part else part.get("spec", part)
@@ -50,7 +50,7 @@ def test_yaml_is_a_valid_part_of_a_service(text):
 
 
 def test_json_is_a_value_or_one_on_each_line():
-    for _, text in blocks("json"):
+    for text in blocks("json"):
         for value in re.split(r"\n(?=\{)", text):
             assert json.loads(value)
 

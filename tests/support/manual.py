@@ -10,11 +10,10 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(language, pages=PAGES):
-    """Pairs of a page and a block's text."""
-    return [(page, text) for page in pages for kind, text in FENCE.findall(page.read_text()) if kind == language]
+    return [text for page in pages for kind, text in FENCE.findall(page.read_text()) if kind == language]
 
 
 def commands(pages=PAGES):
     """The words of each line of shell."""
-    lines = (line for _, text in blocks("sh", pages) for line in text.replace("\\\n", " ").splitlines())
+    lines = (line for text in blocks("sh", pages) for line in text.replace("\\\n", " ").splitlines())
     return [words for line in lines if (words := shlex.split(line, comments=True))]
