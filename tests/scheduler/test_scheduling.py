@@ -206,10 +206,11 @@ def test_a_full_queue_answers_503_until_it_has_room():
     assert [answer.finish.status_code for answer in answers] == [None, None, 503, None]
 
 
+@pytest.mark.parametrize("call", ["check_idle", "flush"])
 @pytest.mark.parametrize("leaks", ["pages", "a pin"])
-def test_the_idle_check_finds_a_leak(leaks):
+def test_the_idle_check_finds_a_leak(leaks, call):
     rig = Rig()
     answer_alone(rig, prompt(9), 1)
     rig.scheduler.cache.allocate(CacheKey(b"", array("I", prompt(9, first=1 if leaks == "pages" else 0)), 8), 0)
     with pytest.raises(PoolCorruptedError, match="leaked" if leaks == "pages" else "pinned"):
-        rig.scheduler.check_idle()
+        getattr(rig.scheduler, call)()

@@ -38,7 +38,7 @@ class Slot:
             return load["num_running_reqs"] == load["num_waiting_reqs"] == load["num_used_tokens"] == 0
 
         wait_until(is_clean, "the worker holds nothing")
-        # An idle engine checks every page, and exits if one is astray.
+        # An idle engine checks every page before it flushes.
         assert self.server.http.post("/flush_cache").status_code == 200
         assert "Traceback" not in self.server.log
 

@@ -233,6 +233,8 @@ class Scheduler:
 
     def flush(self, kv_fingerprint: str | None = None) -> None:
         """Forget all cached KV but what is in storage. A fingerprint is that of new weights."""
+        if self.is_idle:
+            self.check_idle()
         self.cache.flush()
         self._pictures.flush()
         self.tiers.flush(kv_fingerprint)
