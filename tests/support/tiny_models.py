@@ -77,7 +77,8 @@ def tiny_tokenizer():
 
 @functools.cache
 def reference_model(model_path):
-    return transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32).eval()
+    settings = {"dtype": torch.float32, "attn_implementation": "eager"}  # SDPA would ignore a cap on the scores
+    return transformers.AutoModelForCausalLM.from_pretrained(model_path, **settings).eval()
 
 
 def reference_greedy(model_path, prompt_ids, num_tokens):

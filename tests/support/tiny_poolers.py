@@ -29,7 +29,8 @@ def write_pooler(folder, architecture, seed=0, **overrides):
     """Returns transformers' model. Its tokenizer frames texts as BERT's does."""
     model_class = getattr(transformers, architecture)
     settings = SIZES | SETTINGS.get(model_class.config_class.model_type, DECODER) | overrides
-    model = model_class(model_class.config_class(**settings)).eval().requires_grad_(False)
+    config = model_class.config_class(**settings, attn_implementation="eager")  # SDPA would ignore a cap on the scores
+    model = model_class(config).eval().requires_grad_(False)
     generator = torch.manual_seed(seed)  # also for the layers that a test adds
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
