@@ -1,5 +1,6 @@
 """What a weight update does to requests and routers. The fake model's "weights" are a number."""
 
+import json
 import signal
 
 import pytest
@@ -78,6 +79,19 @@ def test_requests_that_came_during_a_pause_run_on_the_new_weights(service, backg
     assert not held.done()
     post(service.router, "/continue_generation")
     assert result_of(held.result()) == (expected(PROMPT, 3, weights=1), "v1")
+
+
+def test_a_dump_names_the_weights_that_computed_the_answer(service, background, tmp_path):
+    post(service.router, "/configure_logging", dump_requests_folder=str(tmp_path))
+    post(service.router, "/pause_generation")
+    held = background(ask, service.router, PROMPT, 3)
+    service.wait_for_load(service.decode, 1)
+    update(service.router, 1)
+    post(service.router, "/continue_generation")
+    held.result()
+    post(service.router, "/configure_logging", dump_requests_folder="")
+    record = json.loads(wait_until(lambda: "".join(path.read_text() for path in tmp_path.iterdir()), "it is dumped"))
+    assert (record["output_ids"], record["weight_version"]) == (expected(PROMPT, 3, weights=1), "v1")
 
 
 def test_workers_with_different_weights_are_not_paired(service):

@@ -44,7 +44,7 @@ def dump_record(answer: Answer, *, is_open: bool = False) -> Record:
     return {
         "version": DUMP_VERSION,
         "model": answer.model.name,
-        "weight_version": answer.model.info.weight_version,
+        "weight_version": answer.generation.weight_version,
         "arrived_at": time.time() - (time.monotonic() - answer.arrived_at),
         **_outcome(answer, None if is_open else "abort"),
         **_prompt(answer),
