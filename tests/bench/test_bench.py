@@ -1,5 +1,7 @@
 import json
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from safetensors.torch import load_file
@@ -61,6 +63,43 @@ def test_bench_streams_from_a_server_and_quotes_its_refusals(server, capsys):
     assert "answered 400" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flags", ["--workloads W1", "--requests 1"])
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (200, b'{"data": []}', "lists no model"),
+        (200, b"[]", "lists no model"),
+        (200, b'{"data": [{"id": "m"}]}', "stream"),
+        (503, b"try \x1b[31mlater", "answered 503"),
+    ],
+)
+def test_an_unfit_server_gets_one_line_without_the_urls_password(flags, status, body, message, capsys, monkeypatch):
+    class SameReply(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with HTTPServer(("127.0.0.1", 0), SameReply) as unfit:
+        threading.Thread(target=unfit.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            assert main(["--url", f"http://me:sesame@127.0.0.1:{unfit.server_port}", *flags.split()]) == 1
+        finally:
+            unfit.shutdown()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert line.isprintable()
+    assert "sesame" not in line
+
+
 @pytest.mark.parametrize("api", ["chat", "completions"])
 def test_a_loads_figures_agree_with_the_servers_own_metrics(server, api, tmp_path):
     def counts():
@@ -102,6 +141,7 @@ def test_a_start_tells_its_stages_and_where_the_memory_went(server, tiny_model):
         (["--model", "qwen3-0.6b", "--json", "/absent/report.json"], "cannot write"),
         (["--model", "qwen3-0.6b", "--rate", "2"], "--rate needs --url"),
         (["--url", "localhost:30000"], "must start with http"),
+        (["--url", "htp://me:sesame@localhost"], "'htp://(hidden)@localhost' must start with http"),
         (["--url", "http://localhost", "--page-size", "8"], "does not apply with --url"),
     ],
 )

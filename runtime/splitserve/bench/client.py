@@ -91,12 +91,21 @@ async def _first_model(session: aiohttp.ClientSession, endpoint: Endpoint) -> st
     url = f"{endpoint.url}/v1/models"
     try:
         async with asyncio.timeout(endpoint.timeout_s), session.get(url, allow_redirects=False) as response:
-            await _check_status(response)
-            return str((await response.json(content_type=None))["data"][0]["id"])
-    except (LookupError, TypeError):
-        raise StartupError(hide_credentials(f"{url} lists no model; name one with --model-name")) from None
+            model = await first_listed_model(response)
     except FAILURES as error:
-        raise StartupError(f"{hide_credentials(url)}: {_describe(error, endpoint.timeout_s)}") from None
+        raise StartupError(f"{hide_credentials(url)}: {describe_failure(error, endpoint.timeout_s)}") from None
+    if model is None:
+        raise StartupError(f"{hide_credentials(url)} lists no model; name one with --model-name")
+    return model
+
+
+async def first_listed_model(response: aiohttp.ClientResponse) -> str | None:
+    """In a reply of `/v1/models`."""
+    await check_status(response)
+    try:
+        return str((await response.json(content_type=None))["data"][0]["id"])
+    except (LookupError, TypeError):
+        return None
 
 
 class Client:
@@ -121,10 +130,10 @@ class Client:
                     url, data=body, headers={"Content-Type": "application/json"}, allow_redirects=False
                 ) as response,
             ):
-                await _check_status(response)
+                await check_status(response)
                 text = await self._read(response, exchange)
         except FAILURES as error:
-            exchange.error = _describe(error, endpoint.timeout_s)
+            exchange.error = describe_failure(error, endpoint.timeout_s)
         exchange.ended_s = self._now()
         return text
 
@@ -172,14 +181,15 @@ def _take(data: bytes, now_s: float, exchange: Exchange) -> str:
     return text
 
 
-async def _check_status(response: aiohttp.ClientResponse) -> None:
+async def check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         advice = " (the key is read from OPENAI_API_KEY)" if response.status == 401 else ""
         body = await response.content.read(MAX_QUOTED)
         raise ValueError(f"answered {response.status}{advice}: {body.decode(errors='replace')}")
 
 
-def _describe(error: Exception, timeout_s: float) -> str:
+def describe_failure(error: Exception, timeout_s: float) -> str:
+    """As one line, with no credentials and nothing that could steer a terminal."""
     if type(error) is TimeoutError:
         return f"no whole answer within --timeout ({timeout_s:g} s)"
     text = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

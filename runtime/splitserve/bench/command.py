@@ -59,7 +59,7 @@ def _bench(argv: Sequence[str]) -> None:
     arguments, engine_flags = parser.parse_known_args(argv)
     if arguments.url is not None:
         if not arguments.url.startswith(("http://", "https://")):
-            raise OptionError(f"--url: {arguments.url!r} must start with http:// or https://")
+            raise OptionError(f"--url: {hide_credentials(arguments.url)!r} must start with http:// or https://")
         if engine_flags:
             raise OptionError(f"{engine_flags[0]} does not apply with --url; see --help")
     sampling = {

@@ -8,6 +8,8 @@ from typing import Any
 import aiohttp
 import uvloop
 
+from splitserve.bench.client import CONNECT_TIMEOUT_S, FAILURES, check_status, describe_failure, first_listed_model
+from splitserve.credentials import hide_credentials
 from splitserve.errors import StartupError
 
 SILENCE_TIMEOUT_S = 600
@@ -25,19 +27,19 @@ class ServerTarget:
     def generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
         try:
             return uvloop.run(self._generate(prompts, output_lengths))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise StartupError(f"{self.url}: {type(error).__name__}: {error}") from None
+        except FAILURES as error:
+            raise StartupError(f"{hide_credentials(self.url)}: {describe_failure(error, SILENCE_TIMEOUT_S)}") from None
 
     async def _generate(self, prompts: list[list[int]], output_lengths: list[int]) -> list[int]:
         async with aiohttp.ClientSession(
             self.url.rstrip("/") + "/",
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_TIMEOUT_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S),
         ) as session:
             async with session.get("v1/models") as response:
-                await self._check(response)
-                model = (await response.json())["data"][0]["id"]
+                if (model := await first_listed_model(response)) is None:
+                    raise ValueError("/v1/models lists no model")
             requests = zip(prompts, output_lengths, strict=True)
             return await asyncio.gather(*(self._complete(session, model, *request) for request in requests))
 
@@ -45,7 +47,7 @@ class ServerTarget:
         body = {"model": model, "prompt": prompt, "max_tokens": length, "ignore_eos": True, **self.sampling}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with session.post("v1/completions", json=body) as response:
-            await self._check(response)
+            await check_status(response)
             tail = b""  # parsing every event would make this client the bottleneck
             async for data in response.content.iter_any():
                 tail = (tail + data)[-TAIL_BYTES:]
@@ -53,8 +55,4 @@ class ServerTarget:
         try:
             return int(json.loads(last_event.removeprefix(b"data: "))["usage"]["completion_tokens"])
         except (ValueError, LookupError, TypeError):
-            raise StartupError(f"{self.url} ended a stream without usage: {last_event[:300]!r}") from None
-
-    async def _check(self, response: aiohttp.ClientResponse) -> None:
-        if not response.ok:
-            raise StartupError(f"{response.url} answered {response.status}: {(await response.text())[:300]}")
+            raise ValueError(f"a stream ended without usage: {last_event!r}") from None
