@@ -21,6 +21,7 @@ from splitserve.credentials import hide_credentials
 from splitserve.errors import OptionError, StartupError
 from splitserve.launch.command import FlagParser, run_command
 from splitserve.options import ServeOptions, add_flags
+from splitserve.options.values import flag_of
 from splitserve.version import __version__
 
 REPORT_VERSION = 1
@@ -69,7 +70,7 @@ def _bench(argv: Sequence[str]) -> None:
     report = {"version": REPORT_VERSION, "splitserve": __version__, "target": target}
     report |= {"sampling": sampling, "flags": engine_flags}
     if given := [name for name in load_flags if getattr(arguments, name) is not None]:
-        _offer_load(arguments, "--" + given[0].replace("_", "-"), sampling, report)
+        _offer_load(arguments, flag_of(given[0]), sampling, report)
     else:
         _measure_workloads(arguments, engine_flags, sampling, report)
 

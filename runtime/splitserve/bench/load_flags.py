@@ -18,6 +18,7 @@ from splitserve.bench.figures import LATENCIES
 from splitserve.bench.loads import Api, Conversation, Json, Shape, Span, as_prompt, made_up
 from splitserve.bench.traffic import Arrivals, Pace
 from splitserve.errors import OptionError
+from splitserve.options.values import flag_of
 
 MAX_COUNT = 10**6
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -52,7 +53,7 @@ def add_load_flags(parser: argparse.ArgumentParser) -> list[str]:
         add("--prefixes", type=_count, metavar="N", help="How many. Default: 4 for shared-prefix, 1 for multi-turn."),
         add("--turns", type=_count, metavar="N", help="Requests in each arrival of multi-turn. Default: 4."),
         *(
-            add(_flag(f"slo_{name}"), type=_amount, metavar="MS", help=f"{title}: the most that counts as goodput.")
+            add(flag_of(f"slo_{name}"), type=_amount, metavar="MS", help=f"{title}: the most that counts as goodput.")
             for name, title in LATENCIES.items()
         ),
         add("--api", choices=["chat", "completions"], help="Default: chat, or what each line of the file suits."),
@@ -70,7 +71,7 @@ def read_experiment(flags: argparse.Namespace, url: str, sampling: Json) -> Expe
     given = {name: value for sizes in LOADS.values() for name in sizes if (value := getattr(flags, name)) is not None}
     if stray := given.keys() - LOADS[load].keys():
         chosen = "--dataset" if flags.dataset else f"--load {load}"
-        raise OptionError(f"{_flag(min(stray))} does not apply with {chosen}; see --help")
+        raise OptionError(f"{flag_of(min(stray))} does not apply with {chosen}; see --help")
     if flags.prefixes and not (LOADS[load] | given)["prefix_tokens"]:
         raise OptionError("--prefixes needs --prefix-tokens")
     if flags.arrivals and not flags.rate:
@@ -115,10 +116,6 @@ def _from_file(flags: argparse.Namespace, settings: Json, num_runs: int) -> Sour
     runs = ([[request] for request in itertools.islice(lines, count)] for _ in range(num_runs))
     greeting = as_prompt("Hello", "chat" if "messages" in requests[0] else "completions")
     return count, greeting | {"max_tokens": 2}, runs
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _parse(text: str, convert: Callable[[str], Value], is_valid: Callable[[Value], bool], wanted: str) -> Value:

@@ -9,6 +9,7 @@ from splitserve.errors import OptionError, StartupError
 from splitserve.launch.command import FlagParser, run_command
 from splitserve.logs import configure_logging
 from splitserve.options import ServeOptions, from_mapping
+from splitserve.options.values import flag_of
 
 COMMAND = "splitserve calibrate"
 SHARED_OPTIONS = ("tokenizer_path", "revision", "download_dir", "dtype", "quantization", "device")
@@ -28,7 +29,7 @@ def _build_parser() -> FlagParser:
     parser.add_argument("--max-tokens", type=int, default=32768, help="Taken from the text's start. Default: 32768.")
     parser.add_argument("--piece-tokens", type=int, default=4096, help="The length of one prompt. Default: 4096.")
     for name in SHARED_OPTIONS:
-        parser.add_argument("--" + name.replace("_", "-"), help="As for `serve`.")
+        parser.add_argument(flag_of(name), help="As for `serve`.")
     return parser
 
 

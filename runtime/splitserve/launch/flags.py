@@ -11,6 +11,7 @@ from splitserve.options import add_flags
 from splitserve.options.config_file import read_config_file
 from splitserve.options.parsing import canonical_name, given_values, warnings_for
 from splitserve.options.sglang import completions
+from splitserve.options.values import flag_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,5 +50,5 @@ class OptionParser(FlagParser):
             more = ", ..." if len(matches) > MAX_SHOWN_COMPLETIONS else ""
             raise OptionError(f"{flag} is ambiguous: {', '.join(matches[:MAX_SHOWN_COMPLETIONS])}{more}")
         # An unknown flag is refused here, with the nearest name. argparse would also repeat its value, perhaps a key.
-        full_flag = matches[0] if matches else "--" + canonical_name(self._root, flag).replace("_", "-")
+        full_flag = matches[0] if matches else flag_of(canonical_name(self._root, flag))
         return full_flag + equals + value
