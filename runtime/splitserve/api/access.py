@@ -11,8 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_error
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import BadRequestError, RequestError
+from splitserve.protocol.report import REPORT_PATH
 
-OPEN_PATHS = frozenset({"/ready", "/engines", "/report", "/", "/ui"})
+OPEN_PATHS = frozenset({"/ready", "/engines", REPORT_PATH, "/", "/ui"})
 OPEN_PREFIXES = ("/health", "/metrics")
 
 Keys = Callable[[], Sequence[bytes]]  # those that are valid now

@@ -11,7 +11,6 @@ from splitserve.api.adapters import adapter_routes
 from splitserve.api.admin import control_routes
 from splitserve.api.anthropic import anthropic_routes
 from splitserve.api.anthropic_replies import MESSAGES_PATH, describe_anthropic_error
-from splitserve.api.control import Probes, status_routes
 from splitserve.api.http_metrics import CountingMiddleware
 from splitserve.api.logs import logging_routes
 from splitserve.api.native import native_routes
@@ -19,6 +18,7 @@ from splitserve.api.openai import openai_routes
 from splitserve.api.pooling import pooling_routes
 from splitserve.api.replies import describe_error, json_response
 from splitserve.api.sessions import session_routes
+from splitserve.api.status import Probes, status_routes
 from splitserve.api.tokens import token_routes
 from splitserve.api.ui import ui_routes
 from splitserve.api.weights import trainer_routes, version_routes, weight_routes

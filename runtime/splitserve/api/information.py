@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from splitserve.api.replies import json_response
+from splitserve.api.status import probe_response
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.fields import read_fields
 from splitserve.frontend.generation_probe import GenerationProbe
@@ -59,8 +60,7 @@ def information_routes(information: Information, probe: GenerationProbe, health:
 
     @routes.get("/health_generate")
     async def health_generate() -> Response:
-        problem = health() or await probe.problem()
-        return Response() if problem is None else PlainTextResponse(f"{problem}\n", 503)
+        return probe_response(health() or await probe.problem())
 
     return routes
 

@@ -14,7 +14,7 @@ from fastapi import APIRouter
 
 from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
-from splitserve.api.control import Probes
+from splitserve.api.status import Probes
 from splitserve.frontend.service import Frontend
 from splitserve.launch.command import write_line
 from splitserve.launch.credentials import accepting_context

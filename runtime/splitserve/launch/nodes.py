@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter
 
-from splitserve.api.control import Probes, router_routes, worker_routes
 from splitserve.api.information import information_routes
+from splitserve.api.status import Probes, router_routes, worker_routes
 from splitserve.engine.group import Engines
 from splitserve.frontend.engine_metrics import EngineCollector
 from splitserve.frontend.generation_probe import GenerationProbe

@@ -27,11 +27,11 @@ def status_routes(frontend: Frontend, probes: Probes) -> APIRouter:
 
     @routes.get("/health")
     async def health() -> Response:
-        return _probe_response(probes.health())
+        return probe_response(probes.health())
 
     @routes.get("/ready")
     async def ready() -> Response:
-        return _probe_response(probes.readiness())
+        return probe_response(probes.readiness())
 
     @routes.get("/workers")
     async def workers() -> Response:
@@ -60,11 +60,11 @@ def worker_routes(probes: Probes, list_engines: Callable[[], list[dict[str, obje
     @routes.get("/engines")
     async def engines() -> Response:
         if problem := probes.readiness():
-            return _probe_response(problem)
+            return probe_response(problem)
         return json_response({"pid": os.getpid(), "engines": list_engines()})
 
     return routes
 
 
-def _probe_response(problem: str | None) -> Response:
+def probe_response(problem: str | None) -> Response:
     return Response() if problem is None else PlainTextResponse(f"{problem}\n", 503)
