@@ -1,26 +1,17 @@
 """The routes that act on every engine."""
 
 import logging
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from splitserve.api.body import read_json_object
+from splitserve.api.body import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.control import Control
 from splitserve.frontend.errors import RequestError
 from splitserve.routing.answers import problems_of
 
 logger = logging.getLogger(__name__)
-
-GET_OR_POST = ["GET", "POST"]
-
-
-async def read_arguments(request: Request) -> dict[str, Any]:
-    """The query string's, and over those the body's, if there is one."""
-    has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
-    return dict(request.query_params) | (await read_json_object(request) if has_body else {})
 
 
 def control_routes(control: Control) -> APIRouter:

@@ -1,4 +1,4 @@
-"""Reads a JSON body, within a size limit."""
+"""Reads a request's JSON body within a size limit, and the arguments in its query string."""
 
 import json
 import math
@@ -17,6 +17,8 @@ MAX_BODY_COMMAS = 2**22  # outside of strings; each list is checked item by item
 MAX_SEARCHED_BYTES = 2**20  # the search for a bad value is slow, and every stream waits for it
 MAX_ANSWERS = 4096  # prompts times samples
 
+GET_OR_POST = ["GET", "POST"]  # the methods of most routes that use `read_arguments`
+
 _NOT_COUNTED = bytes(set(range(256)) - set(b'"[{,'))
 
 
@@ -34,6 +36,12 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise BadRequestError(None, "the body must be a JSON object")
     return values
+
+
+async def read_arguments(request: Request) -> dict[str, Any]:
+    """The query string's, and over those the body's, if there is one."""
+    has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+    return dict(request.query_params) | (await read_json_object(request) if has_body else {})
 
 
 def count_parts(body: bytes | bytearray) -> tuple[int, int]:

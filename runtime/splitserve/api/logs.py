@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from splitserve.api.admin import GET_OR_POST, read_arguments
+from splitserve.api.body import GET_OR_POST, read_arguments
 from splitserve.frontend.request_log import RequestLog
 
 

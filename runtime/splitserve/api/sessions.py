@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from splitserve.api.admin import GET_OR_POST, read_arguments
+from splitserve.api.body import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.sessions import Sessions
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from splitserve.api.access import AccessRules
-from splitserve.api.admin import GET_OR_POST, read_arguments
+from splitserve.api.body import GET_OR_POST, read_arguments
 from splitserve.api.replies import json_response
 from splitserve.frontend.errors import BadRequestError, RequestError
 from splitserve.frontend.trainer_groups import TrainerGroups, verdict_of
