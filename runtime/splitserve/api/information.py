@@ -45,7 +45,7 @@ def information_routes(information: Information, probe: GenerationProbe, health:
 
     @routes.get("/v1/loads")
     async def loads(request: Request) -> Response:
-        fields = read_fields(request.query_params, LoadsFields, {})
+        fields = read_fields(request.query_params, LoadsFields)
         left_out = _left_out_keys(fields.include)
         chosen = [
             {key: value for key, value in load.items() if key not in left_out}

@@ -151,21 +151,21 @@ def _messages(items: Sequence[Json]) -> Iterator[Message]:
         field = f"input[{index}]."
         match item.get("type") or "message":
             case "message":
-                message = read_fields(item, MessageItem, {}, field)
+                message = read_fields(item, MessageItem, prefix=field)
                 role = "system" if message.role == "developer" else message.role
                 image_type = "input_image" if role == "user" else None
                 text, images = join_parts(field + "content", message.content, image_type, _TEXT_TYPES)
                 yield Message(role, text, images=images)
             case "reasoning":
-                thought = read_fields(item, ReasoningItem, {}, field)
+                thought = read_fields(item, ReasoningItem, prefix=field)
                 parts = thought.content or thought.summary
                 text = join_text(field + "content", parts, ("reasoning_text", "summary_text"))
                 yield Message("assistant", "", reasoning=text)
             case "function_call":
-                call = read_fields(item, CallItem, {}, field)
+                call = read_fields(item, CallItem, prefix=field)
                 yield Message("assistant", "", calls=(PastCall(call.call_id, call.name, call.arguments or "{}"),))
             case "function_call_output":
-                output = read_fields(item, CallOutputItem, {}, field)
+                output = read_fields(item, CallOutputItem, prefix=field)
                 text, images = join_parts(field + "output", output.output, "input_image", _TEXT_TYPES)
                 yield Message("tool", text, call_id=output.call_id, images=images)
             case "item_reference":

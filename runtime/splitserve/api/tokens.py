@@ -84,7 +84,7 @@ def token_routes(frontend: Frontend) -> APIRouter:
 
 
 def _tokenize(body: Json, model: ServedModel) -> Json:
-    fields, tokenizer = read_fields(body, TokenizeFields, {}), model.require_tokenizer("prompt")
+    fields, tokenizer = read_fields(body, TokenizeFields), model.require_tokenizer("prompt")
     texts = [fields.prompt] if isinstance(fields.prompt, str) else fields.prompt
     if (num_chars := sum(map(len, texts))) > MAX_CHARS:
         raise BadRequestError("prompt", f"has {num_chars} characters, and may have {MAX_CHARS}")
@@ -97,7 +97,7 @@ def _tokenize(body: Json, model: ServedModel) -> Json:
 
 
 def _detokenize(body: Json, model: ServedModel) -> Json:
-    fields, tokenizer = read_fields(body, DetokenizeFields, {}), model.require_tokenizer("tokens")
+    fields, tokenizer = read_fields(body, DetokenizeFields), model.require_tokenizer("tokens")
     batch, is_batch = split_prompts("tokens", fields.tokens)
     if (num_ids := sum(map(len, batch))) > MAX_IDS:
         raise BadRequestError("tokens", f"has {num_ids} ids, and may have {MAX_IDS}")

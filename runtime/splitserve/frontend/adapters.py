@@ -49,14 +49,14 @@ class Adapters:
 
     async def load(self, values: Mapping[str, Any]) -> AdapterOutcome:
         try:
-            require_all(await self._pool.call_all(LoadAdapter(read_fields(values, AdapterSource, {}))))
+            require_all(await self._pool.call_all(LoadAdapter(read_fields(values, AdapterSource))))
         except RequestError as error:
             return AdapterOutcome(False, str(error), self.loaded)
         return AdapterOutcome(True, "", self.loaded)
 
     async def unload(self, values: Mapping[str, Any]) -> AdapterOutcome:
         try:
-            answers = await self._pool.call_all(UnloadAdapter(read_fields(values, UnloadFields, {}).lora_name))
+            answers = await self._pool.call_all(UnloadAdapter(read_fields(values, UnloadFields).lora_name))
             require_all([answer for answer in answers if answer.status_code != NOT_HERE] or answers)
         except RequestError as error:
             return AdapterOutcome(False, str(error), self.loaded)

@@ -84,7 +84,7 @@ class Control:
         pool.subscribe_notices(self._on_notice)
 
     async def flush_cache(self, values: Mapping[str, Any]) -> None:
-        deadline = time.monotonic() + read_fields(values, FlushFields, {}).timeout
+        deadline = time.monotonic() + read_fields(values, FlushFields).timeout
         busy = self._pool.links
         while True:
             answers = await self._pool.call_all(calls.FlushCache(), busy)
@@ -99,7 +99,7 @@ class Control:
 
     async def abort(self, values: Mapping[str, Any]) -> None:
         """A frontend knows only its own requests, so the engines pass the order on to all the others."""
-        fields = read_fields(values, AbortFields, {})
+        fields = read_fields(values, AbortFields)
         if not fields.rid and not fields.abort_all:
             raise BadRequestError("rid", "give a request's id, or set abort_all")
         order = AbortOrder(secrets.token_hex(8), None if fields.abort_all else fields.rid, not self._is_router)
@@ -109,7 +109,7 @@ class Control:
         await self._pool.call_all(calls.RelayAbort(order))
 
     async def pause(self, values: Mapping[str, Any]) -> None:
-        mode = read_fields(values, PauseFields, {}).mode
+        mode = read_fields(values, PauseFields).mode
         require_all(await self._pool.call_all(calls.Pause(retract=mode != "in_place")))
         if mode == "abort":
             await self.abort({"abort_all": True})
@@ -118,20 +118,20 @@ class Control:
         require_all(await self._pool.call_all(calls.Continue()))
 
     async def release_memory(self, values: Mapping[str, Any]) -> None:
-        tags = _memory_tags(read_fields(values, ReleaseFields, {}).tags)
+        tags = _memory_tags(read_fields(values, ReleaseFields).tags)
         require_all(await self._pool.call_all(calls.ReleaseMemory(tags)))
 
     async def resume_memory(self, values: Mapping[str, Any]) -> None:
-        tags = _memory_tags(read_fields(values, ResumeFields, {}).tags)
+        tags = _memory_tags(read_fields(values, ResumeFields).tags)
         require_all(await self._pool.call_all(calls.ResumeMemory(tags)))
 
     async def slow_down(self, values: Mapping[str, Any]) -> None:
-        sleep_s = max(read_fields(values, SlowDownFields, {}).forward_sleep_time, 0.0)
+        sleep_s = max(read_fields(values, SlowDownFields).forward_sleep_time, 0.0)
         require_all(await self._pool.call_all(calls.SlowDown(sleep_s)))
 
     async def change_settings(self, values: Mapping[str, Any]) -> list[EngineAnswer[None]]:
         """Gives each engine's answer, since a refusal is no error here."""
-        settings = read_fields(values, SettingsFields, {}).server_args
+        settings = read_fields(values, SettingsFields).server_args
         for name, value in settings.items():
             if isinstance(value, int) and abs(value) >= 2**63:
                 raise BadRequestError(f"server_args.{name[:64]}", "is far too large")

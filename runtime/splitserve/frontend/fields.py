@@ -17,9 +17,12 @@ Unsupported = Mapping[str, tuple[object, ...]]
 _LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.?(?P<path>.*)`", re.DOTALL)
 _NAMED = re.compile(r"Object (?:missing required|contains unknown) field `(?P<name>.*)`", re.DOTALL)
 _MAX_SHOWN_CHARS = 200
+_ALL_SUPPORTED: Unsupported = {}
 
 
-def read_fields(values: Mapping[str, Any], struct: type[Fields], unsupported: Unsupported, prefix: str = "") -> Fields:
+def read_fields(
+    values: Mapping[str, Any], struct: type[Fields], unsupported: Unsupported = _ALL_SUPPORTED, prefix: str = ""
+) -> Fields:
     """Null selects a field's default, and numbers may be given as strings. `prefix` is the path to `values`."""
     given = {}
     for name, value in values.items():

@@ -22,7 +22,7 @@ def read_model_defaults(bundle: FrontendBundle) -> dict[str, Any]:
     try:
         settings = msgspec.json.decode(bundle.files[FILE], type=dict[str, Any])
         given = {name: settings[name] for name in NAMES if settings.get(name) is not None}
-        fields = read_fields(given, SamplingFields, {})
+        fields = read_fields(given, SamplingFields)
     except (msgspec.DecodeError, BadRequestError) as error:
         logger.warning("Taking no sampling defaults from the model's %s: %s", FILE, error)
         return {}

@@ -106,7 +106,7 @@ def pooling_queries(
     values: Mapping[str, Any], field: str, inputs: Sequence[tuple[str | list[int], PoolingTask]], *, is_batch: bool
 ) -> list[Query]:
     """`inputs` are from that field of the body `values`."""
-    rid, sampling = read_fields(values, RidField, {}).rid, SamplingFields()
+    rid, sampling = read_fields(values, RidField).rid, SamplingFields()
     rids, servings = spread_rids(rid, len(inputs), is_batch), read_serving(values, len(inputs), len(inputs))
     return [
         Query(

@@ -81,7 +81,7 @@ class Serving:
 
 def read_serving(values: Mapping[str, Any], num_prompts: int = 1, num_answers: int = 1) -> list[Serving]:
     """One for each prompt of the request whose body is `values`."""
-    fields = read_fields(values, ServingFields, {})
+    fields = read_fields(values, ServingFields)
     pin = _pin(fields, "routed_dp_rank") or _pin(fields, "data_parallel_rank")
     prefill_pin = _pin(fields, "disagg_prefill_dp_rank")
     model = values.get("model")

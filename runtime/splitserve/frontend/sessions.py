@@ -46,7 +46,7 @@ class Sessions:
         pool.subscribe_notices(self._on_notice)
 
     async def open(self, values: Mapping[str, Any]) -> str:
-        session_id = read_fields(values, OpenFields, {}).session_id
+        session_id = read_fields(values, OpenFields).session_id
         if session_id is None:
             session_id = secrets.token_hex(16)
         elif any(answer.problem is None for answer in await self._pool.call_all(calls.FindSession(session_id))):
@@ -56,7 +56,7 @@ class Sessions:
         return session_id
 
     async def close(self, values: Mapping[str, Any]) -> None:
-        await self._pool.call_all(calls.CloseSession(read_fields(values, CloseFields, {}).session_id))
+        await self._pool.call_all(calls.CloseSession(read_fields(values, CloseFields).session_id))
 
     async def ask_home(self, session_id: str, call: calls.EngineCall[Result]) -> EngineAnswer[Result]:
         """The home is the likeliest engine, unless engines have come or gone since the session was opened."""

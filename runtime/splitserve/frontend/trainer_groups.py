@@ -70,7 +70,7 @@ class TrainerGroups:
         self._weights = weights
 
     async def join(self, values: Mapping[str, Any]) -> str:
-        fields, links = read_fields(values, JoinFields, {}), self._pool.links
+        fields, links = read_fields(values, JoinFields), self._pool.links
         if fields.rank_offset + len(links) > fields.world_size:
             raise BadRequestError(
                 "world_size", f"is too small for {len(links)} engines, from rank {fields.rank_offset} on"
@@ -96,7 +96,7 @@ class TrainerGroups:
 
     async def update(self, values: Mapping[str, Any]) -> int:
         """Gives the number of requests that had to wait for it."""
-        name, has_received = read_fields(values, GroupFields, {}).group_name, False
+        name, has_received = read_fields(values, GroupFields).group_name, False
         try:
             fields = read_fields(values, BroadcastFields, UNSUPPORTED)
             tensors = fields.announced()
@@ -113,6 +113,6 @@ class TrainerGroups:
             raise RequestError(400, f"{error}. Initialise the group {name!r} anew before the next update") from None
 
     async def leave(self, values: Mapping[str, Any]) -> str:
-        answers = await self._pool.call_all(calls.LeaveGroup(read_fields(values, GroupFields, {}).group_name))
+        answers = await self._pool.call_all(calls.LeaveGroup(read_fields(values, GroupFields).group_name))
         require_all([answer for answer in answers if answer.status_code != calls.NOT_HERE] or answers)
         return "The engines have left the group."

@@ -108,7 +108,7 @@ class WeightUpdates:
             return await update.swap(fields)
 
     async def set_version(self, values: Mapping[str, Any]) -> str:
-        fields = read_fields(values, VersionFields, {})
+        fields = read_fields(values, VersionFields)
         async with self.update() as update:
             if fields.abort_all_requests:
                 await self._control.abort({"abort_all": True})
@@ -123,7 +123,7 @@ class WeightUpdates:
         return links[0].info.model.weight_version
 
     async def read(self, values: Mapping[str, Any]) -> list[Any]:
-        fields = read_fields(values, ReadFields, {})
+        fields = read_fields(values, ReadFields)
         call = calls.ReadWeights(fields.name, fields.truncate_size)
         first = require_all(await self._pool.call_all(call, self._pool.links[:1]))[0]
         if not np.isnan(first.value or []).any():
