@@ -45,6 +45,14 @@ def per_prompt(field: str, value: Item | list[Item], num_prompts: int) -> list[I
     return value
 
 
+def check_text(field: str, text: str) -> None:
+    """JSON cannot bring a lone surrogate, but a caller in Python can."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
+
+
 def _refuse_unless_neutral(field: str, value: object, neutral_values: tuple[object, ...]) -> None:
     items = value if isinstance(value, list) else [value]
     if not all(_is_neutral(item, neutral_values) for item in items):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.fields import per_prompt, read_fields
+from splitserve.frontend.fields import check_text, per_prompt, read_fields
 
 MAX_SALT_CHARS = 1024
 MAX_PROCESSOR_NAME_CHARS = 256
@@ -122,11 +122,8 @@ def _session(params: SessionParams | None) -> SessionParams | None:
 
 
 def _joined_salt(salt: str | None, key: str | None) -> str:
-    for field, value in (("cache_salt", salt), ("extra_key", key)):
-        try:
-            (value or "").encode()
-        except UnicodeEncodeError:
-            raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
+    check_text("cache_salt", salt or "")
+    check_text("extra_key", key or "")
     return msgspec.json.encode([salt or "", key or ""]).decode() if salt or key else ""
 
 

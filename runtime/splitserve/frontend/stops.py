@@ -6,6 +6,7 @@ from typing import Any
 import re2
 
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.fields import check_text
 
 # RE2 never backtracks, so a search costs at most the product of these two.
 REGEX_WINDOW_CHARS = 256
@@ -19,13 +20,12 @@ _REGEX_OPTIONS.never_capture = True
 
 def compile_stop_regex(field: str, pattern: str) -> Any:
     """RE2 keeps the patterns that it has compiled last."""
+    check_text(field, pattern)
     try:
         regex = re2.compile(pattern, _REGEX_OPTIONS)
     except re2.error as error:
         cause = error.args[0].decode(errors="replace")
         raise BadRequestError(field, f"{cause}; the syntax is RE2's, with no lookaround or backreference") from None
-    except UnicodeEncodeError:
-        raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
     if regex.programsize > MAX_REGEX_INSTRUCTIONS:
         raise BadRequestError(
             field, f"compiles to {regex.programsize} instructions, and may have {MAX_REGEX_INSTRUCTIONS}; repeat less"

@@ -14,6 +14,7 @@ import tokenizers
 
 from splitserve.errors import StartupError
 from splitserve.frontend.errors import BadRequestError
+from splitserve.frontend.fields import check_text
 from splitserve.frontend.token_bytes import TokenBytes
 
 _TYPICAL_MAX_CHARS_PER_TOKEN = 8
@@ -75,7 +76,7 @@ class Tokenizer:
             return
 
     def encode(self, text: str, field: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int]:
-        _check_text(text, field)
+        check_text(field, text)
         self._refuse_far_too_long(text, field, max_tokens)
         return self._encode(text, add_special_tokens=add_special_tokens) if text else []
 
@@ -87,7 +88,7 @@ class Tokenizer:
         Truncation spares the special tokens, and takes from the end of the longer text first.
         """
         for text in texts:
-            _check_text(text, field)
+            check_text(field, text)
             if not truncates:
                 self._refuse_far_too_long(text, field, max_tokens)
         texts = [self._beginning(text, 2 * max_tokens) for text in texts] if truncates else texts
@@ -156,13 +157,6 @@ class Tokenizer:
         while num_chars < len(text) and len(self._encode(text[:num_chars], add_special_tokens=False)) <= num_tokens:
             num_chars *= 2
         return text[:num_chars]
-
-
-def _check_text(text: str, field: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRequestError(field, "holds a lone surrogate, which is not text") from None
 
 
 def _one_line(error: Exception) -> str:
