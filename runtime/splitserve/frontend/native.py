@@ -21,8 +21,8 @@ from splitserve.frontend.query import (
     Query,
     Rid,
     check_batch_size,
-    new_rid,
     split_prompts,
+    spread_rids,
 )
 from splitserve.frontend.sampling import UNSUPPORTED_SAMPLING, SamplingParams, TokenCount, TokenId
 from splitserve.frontend.serving import Serving, read_serving
@@ -112,14 +112,6 @@ def _params(fields: GenerateFields, num_prompts: int) -> list[GivenParams]:
         return [read(fields.sampling_params, "sampling_params.")] * num_prompts
     each: list[Any] = per_prompt("sampling_params", fields.sampling_params, num_prompts)
     return [read(values, f"sampling_params[{index}].") for index, values in enumerate(each)]
-
-
-def spread_rids(rid: str | list[str] | None, num_prompts: int, is_batch: bool) -> list[str]:
-    if rid is None:
-        return [new_rid() for _ in range(num_prompts)]
-    if isinstance(rid, str) and is_batch:
-        return [f"{rid}_{index}" for index in range(num_prompts)]
-    return per_prompt("rid", rid, num_prompts)
 
 
 def _extras(fields: GenerateFields, num_prompts: int) -> list[Extras]:

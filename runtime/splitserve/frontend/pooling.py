@@ -13,8 +13,16 @@ from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call
 from splitserve.frontend.errors import BadRequestError, RequestError, UnavailableError
 from splitserve.frontend.fields import Unsupported, read_fields
-from splitserve.frontend.native import spread_rids
-from splitserve.frontend.query import FieldNames, PoolingTask, Purpose, Query, Rid, check_batch_size, split_prompts
+from splitserve.frontend.query import (
+    FieldNames,
+    PoolingTask,
+    Purpose,
+    Query,
+    Rid,
+    check_batch_size,
+    split_prompts,
+    spread_rids,
+)
 from splitserve.frontend.sampling import SamplingFields, TokenId
 from splitserve.frontend.score import MAX_REPEATED_QUERY
 from splitserve.frontend.score import UNSUPPORTED as UNSUPPORTED_IN_SCORES

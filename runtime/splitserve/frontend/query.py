@@ -11,7 +11,7 @@ from msgspec import Meta
 from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.fields import Unsupported
+from splitserve.frontend.fields import Unsupported, per_prompt
 from splitserve.frontend.images.given import GivenImage
 from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.parsers.parser import Layout
@@ -107,6 +107,14 @@ class Query:
 
 def new_rid() -> str:
     return secrets.token_hex(16)
+
+
+def spread_rids(rid: str | list[str] | None, num_prompts: int, is_batch: bool) -> list[str]:
+    if rid is None:
+        return [new_rid() for _ in range(num_prompts)]
+    if isinstance(rid, str) and is_batch:
+        return [f"{rid}_{index}" for index in range(num_prompts)]
+    return per_prompt("rid", rid, num_prompts)
 
 
 def split_prompts(field: str, value: str | Sequence[object]) -> tuple[list[Any], bool]:
