@@ -10,7 +10,7 @@ from splitserve.frontend.intake import Job
 from splitserve.frontend.serving import Bootstrap, Pin, Serving
 from splitserve.protocol.messages import GenerationRequest, Handoff
 from splitserve.routing.link import EngineLink
-from splitserve.routing.placement import Affinity
+from splitserve.routing.placement import Affinity, prefer_decoders
 
 NO_TRANSFER_HOST = "2.2.2.2"  # SGLang's tools mean "there is no peer" by it. It is a real address, and never dialled
 SAMPLE_ROOM_STRIDE = 2**40  # far beyond the rooms of a batch, which are neighbours
@@ -33,9 +33,7 @@ class Site:
         if self.role != "router" and serving.bootstrap and serving.bootstrap.room is not None:
             return self._paired_affinity(affinity, serving, serving.bootstrap.room, links)
         if serving.pin:
-            affinity.dp_rank = self._rank_of(
-                serving.pin, [link for link in links if link.info.role != "prefill"] or links
-            )
+            affinity.dp_rank = self._rank_of(serving.pin, prefer_decoders(links))
         if serving.prefill_pin:
             prefillers = [link for link in links if link.info.role == "prefill" or self.role != "router"]
             affinity.prefill_dp_rank = self._rank_of(serving.prefill_pin, prefillers)

@@ -31,6 +31,7 @@ from splitserve.protocol.messages import Finish
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.routing.dispatch import Dispatcher
 from splitserve.routing.link import EngineLink
+from splitserve.routing.placement import prefer_decoders
 from splitserve.routing.pool import EnginePool
 
 MAX_OPEN_CALLS = 32768
@@ -140,8 +141,7 @@ class Frontend:
             links = [
                 link for link in links if link.info.model.model_fingerprint == like.info.model.model_fingerprint
             ] or links
-        links = self.trials.narrow(links, wants_canary=wants_canary)
-        links = [link for link in links if link.info.role != "prefill"] or links
+        links = prefer_decoders(self.trials.narrow(links, wants_canary=wants_canary))
         if pin is not None:
             links = [link for link in links if link.info.dp_rank == pin.rank] or links
         model = self.catalog.model_of(random.choice(links))
@@ -204,7 +204,7 @@ class Frontend:
         holders = self.adapters.holders(wanted)
         model, limits = await self.choose_model(pin, home, wants_canary=wants_canary, among=holders)
         holders = [link for link in holders if link.serves(model.info.model_fingerprint)]
-        holder = random.choice([link for link in holders if link.info.role != "prefill"] or holders)
+        holder = random.choice(prefer_decoders(holders))
         return [bound_to(query, choice, holder) for query, choice in zip(queries, choices, strict=True)], model, limits
 
     def _abort_own(self, rid: str | None, link: EngineLink | None) -> None:

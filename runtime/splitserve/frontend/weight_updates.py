@@ -14,6 +14,7 @@ from splitserve.frontend.errors import RequestError, UnavailableError
 from splitserve.frontend.fields import read_fields
 from splitserve.protocol import calls
 from splitserve.routing.answers import problems_of
+from splitserve.routing.placement import prefer_decoders
 from splitserve.routing.pool import EnginePool
 
 PIECE_BYTES = 16 * 2**20
@@ -117,7 +118,7 @@ class WeightUpdates:
 
     def version(self) -> str:
         """Where engines differ, that of the first which answers requests."""
-        links = sorted(self._pool.ready_links or self._pool.links, key=lambda link: link.info.role == "prefill")
+        links = prefer_decoders(self._pool.ready_links or self._pool.links)
         if not links:
             raise UnavailableError("no engine is connected")
         return links[0].info.model.weight_version

@@ -30,6 +30,11 @@ class Affinity:
     prefiller: EngineLink | None = None
 
 
+def prefer_decoders(links: Sequence[EngineLink]) -> list[EngineLink]:
+    """Those whose role is to answer, or all if there are none."""
+    return [link for link in links if link.info.role != "prefill"] or list(links)
+
+
 def possible_answerers(
     links: Sequence[EngineLink], request: GenerationRequest, affinity: Affinity, avoid: EngineLink | None
 ) -> list[EngineLink]:
@@ -43,7 +48,7 @@ def possible_answerers(
         prefillers = [link for link in candidates if link.info.role == "prefill"]
         if prefillers:
             return _of_rank(prefillers, affinity.prefill_dp_rank)
-    candidates = _of_rank([link for link in candidates if link.info.role != "prefill"] or candidates, affinity.dp_rank)
+    candidates = _of_rank(prefer_decoders(candidates), affinity.dp_rank)
     return [link for link in candidates if not (link.status.is_paused or link.info.released_memory)] or candidates
 
 
