@@ -9,6 +9,7 @@ from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.intake import Job
 from splitserve.frontend.serving import Bootstrap, Pin, Serving
 from splitserve.protocol.messages import GenerationRequest, Handoff
+from splitserve.routing.generation import without_prompt_records
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity, prefer_decoders
 
@@ -60,7 +61,7 @@ class Site:
         if has_prompt_records and not job.query.router_merges_prompt_records:
             return self._left_to_decode(job)
         if handoff.side == "receive":
-            first = _without_prompt_records(first)
+            first = without_prompt_records(first)
         return [
             (request, replace(handoff, room=(handoff.room + index * SAMPLE_ROOM_STRIDE) % 2**63))
             for index, request in enumerate([first, *job.samples[1:]])
@@ -76,7 +77,7 @@ class Site:
         """Only decode's reply reaches the client, so it computes the prompt. A router must find nothing to add."""
         if self.role != "prefill":
             return [(request, None) for request in job.samples]
-        return [(replace(_without_prompt_records(request), max_new_tokens=0), None) for request in job.samples]
+        return [(replace(without_prompt_records(request), max_new_tokens=0), None) for request in job.samples]
 
     def _handoff_of(self, bootstrap: Bootstrap, pin: Pin | None) -> Handoff:
         given = next(f"bootstrap_{name}" for name in ("room", "host", "port") if getattr(bootstrap, name) is not None)
@@ -102,7 +103,3 @@ class Site:
         if pin.rank not in by_name:
             raise BadRequestError(pin.field, f"no ready engine has rank {pin.rank}; there are {list(by_name)}")
         return by_name[pin.rank]
-
-
-def _without_prompt_records(request: GenerationRequest) -> GenerationRequest:
-    return replace(request, inspection=request.inspection and replace(request.inspection, prompt_position=None))

@@ -8,8 +8,6 @@ import secrets
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from splitserve.options import RoutingOptions
 from splitserve.protocol.messages import (
     Abort,
@@ -22,7 +20,7 @@ from splitserve.protocol.messages import (
     Submit,
 )
 from splitserve.protocol.records import record_type
-from splitserve.routing.generation import Generation
+from splitserve.routing.generation import Generation, without_prompt_records
 from splitserve.routing.link import EngineLink, Receiver
 from splitserve.routing.moves import Moves
 from splitserve.routing.placement import Affinity, Placer, Route, possible_answerers
@@ -200,8 +198,7 @@ class Dispatcher:
                 ),
                 route.num_prefill_tokens,
             )
-            if request.inspection:
-                request = replace(request, inspection=replace(request.inspection, prompt_position=None))
+            request = without_prompt_records(request)
         # A suspect reports each token, or it would seem to make progress on its way back to the one that kills.
         interval = 1 if generation.num_strikes else generation.report_interval
         route.answerer.submit(

@@ -117,3 +117,9 @@ class Generation:
         end = self.prompt_position + len(data) // self.record_bytes
         self.prompt_position = end if end < len(self.request.prompt_ids) else None
         return True
+
+
+def without_prompt_records(request: GenerationRequest) -> GenerationRequest:
+    if request.inspection is None:
+        return request
+    return replace(request, inspection=replace(request.inspection, prompt_position=None))

@@ -109,10 +109,10 @@ async def _probe_pair(*pair: EngineLink) -> Probe:
 
     before = Counter((await receiver.fetch_status()).handoffs.received_bytes)
     with contextlib.ExitStack() as stack:
-        sender.submit(_with_handoff(submit, Handoff(side="send", room=room)), on_sender_output)
+        sender.submit(replace(submit, handoff=Handoff(side="send", room=room)), on_sender_output)
         stack.callback(sender.abort, submit.rid, submit.attempt)
         num_moved = await _answer(
-            receiver, _with_handoff(submit, Handoff(side="receive", room=room, host=host, port=port))
+            receiver, replace(submit, handoff=Handoff(side="receive", room=room, host=host, port=port))
         )
     handoffs = (await receiver.fetch_status()).handoffs
     if num_moved < len(submit.request.prompt_ids):
@@ -143,7 +143,3 @@ def _submit_for(*links: EngineLink) -> Submit:
     prompt_ids = [random.randrange(links[0].info.model.vocab_size) for _ in range(num_tokens)]
     request = replace(probe_request(links[0].info.model, prompt_ids, 2), cache_salt=name, priority=URGENT)
     return Submit(rid=name, attempt=0, request=request)
-
-
-def _with_handoff(submit: Submit, handoff: Handoff) -> Submit:
-    return Submit(rid=submit.rid, attempt=submit.attempt, request=submit.request, handoff=handoff)
