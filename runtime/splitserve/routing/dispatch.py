@@ -246,7 +246,7 @@ class Dispatcher:
         generation.on_progress()
         if generation.num_strikes and has_cleared_itself(generation):
             generation.num_strikes = 0
-            self._end_trial(generation)
+            self._end_probation(generation)
         if output.finish is not None:
             self._on_finish(generation, output.finish)
 
@@ -333,14 +333,14 @@ class Dispatcher:
         generation.early_outputs.clear()
         self._placed.pop(generation, None)
         self._moves.cancel(generation)
-        self._end_trial(generation)
+        self._end_probation(generation)
         if route := generation.route:
             generation.route = None
             route.answerer.abort(generation.rid, generation.attempt)
             if route.prefiller:
                 route.prefiller.abort(generation.rid, generation.attempt)
 
-    def _end_trial(self, generation: Generation) -> None:
+    def _end_probation(self, generation: Generation) -> None:
         if self._probation.end(generation):
             asyncio.get_running_loop().call_soon(self._place_waiting)
 

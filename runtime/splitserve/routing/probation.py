@@ -18,21 +18,21 @@ _SHARE_BY_STRIKES = (0, 0, 1, ROOM, ROOM)
 class Probation:
     def __init__(self) -> None:
         self._taken: dict[EngineLink, int] = {}
-        self._trials: dict[Generation, tuple[EngineLink, int]] = {}
+        self._suspects: dict[Generation, tuple[EngineLink, int]] = {}  # each with its engine, and its share of that
 
     def has_room(self, link: EngineLink, generation: Generation) -> bool:
         return self._taken.get(link, 0) + _SHARE_BY_STRIKES[generation.num_strikes] <= ROOM
 
     def begin(self, generation: Generation, link: EngineLink) -> None:
         if share := _SHARE_BY_STRIKES[generation.num_strikes]:
-            self._trials[generation] = link, share
+            self._suspects[generation] = link, share
             self._taken[link] = self._taken.get(link, 0) + share
 
     def end(self, generation: Generation) -> bool:
         """Whether that has made room for another."""
-        if (trial := self._trials.pop(generation, None)) is None:
+        if (place := self._suspects.pop(generation, None)) is None:
             return False
-        link, share = trial
+        link, share = place
         self._taken[link] -= share
         if not self._taken[link]:
             del self._taken[link]
