@@ -5,9 +5,8 @@ a restarted one and one that has forgotten us all look the same to a request: it
 """
 
 import asyncio
-from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from splitserve.protocol.calls import EngineCall, WatchPrefixes
@@ -26,7 +25,6 @@ from splitserve.protocol.messages import (
     FrontendBundle,
     Heartbeat,
     Hello,
-    HostPrefixChanges,
     Notice,
     Output,
     Outputs,
@@ -39,8 +37,8 @@ from splitserve.protocol.messages import (
     ToEngine,
     ToFrontend,
 )
-from splitserve.protocol.prefixes import BLOCK_TOKENS
 from splitserve.routing.answers import EngineAnswer, OpenCalls
+from splitserve.routing.cached_prefixes import CachedPrefixes
 from splitserve.routing.channel import Channel
 
 # Silence is counted in heartbeats and not read off a clock, so that a frontend which was itself busy blames no engine.
@@ -50,7 +48,6 @@ FETCH_TIMEOUT_S = 60.0
 MAX_BATCH_BYTES = 2**24  # with one more request of the largest size, a message still fits an engine's frame
 MAX_BATCH_TOKENS = 2**15  # several steps' worth, so that an engine starts on one message while we pack the next
 MAX_FORMER_FINGERPRINTS = 4096
-WORTH_OF_HOST_HIT = 0.875  # of one on the device, since loading a token is not free
 
 Result = TypeVar("Result")
 Receiver = Callable[[Output], None]
@@ -99,6 +96,7 @@ class EngineLink:
         self._bootstrap_port = bootstrap_port  # overrides the engine's own
         self.num_prefill_tokens = 0  # that it has yet to compute for our requests, as far as we can tell
         self.status = EngineStatus(engine_id=info.engine_id)
+        self.prefixes = CachedPrefixes()
         self.is_open = True
         self._channel = channel
         self._on_closed = on_closed
@@ -106,8 +104,6 @@ class EngineLink:
         self._loop = asyncio.get_running_loop()
         self._receivers: dict[tuple[str, int], Receiver] = {}
         self._prefill_tokens: dict[tuple[str, int], int] = {}  # of those that have had no output
-        self._marks: set[int] = set()  # of the prefixes in its cache
-        self._host_marks: set[int] = set()
         self._untried: dict[tuple[str, int], Submit] = {}  # kept until the engine shows that it is alive
         self._unsent: list[Submit] = []
         self._num_unsent_tokens = self._num_unsent_bytes = 0
@@ -149,12 +145,6 @@ class EngineLink:
             else self._bootstrap_port or self.info.bootstrap_port
         )
         return None if self._host is None or port is None else (self._host, port)
-
-    def count_saved_tokens(self, marks: Sequence[int]) -> int:
-        """How much less of a prompt with these marks, the longest prefix's first, it has to compute."""
-        num_on_device = _count_cached_tokens(marks, self._marks)
-        num_on_host = _count_cached_tokens(marks, self._host_marks) - num_on_device if self._host_marks else 0
-        return num_on_device + int(max(num_on_host, 0) * WORTH_OF_HOST_HIT)
 
     def has_tried(self, rid: str, attempt: int) -> bool:
         """False for an attempt that never reached the engine, and so cannot be what broke it."""
@@ -246,9 +236,7 @@ class EngineLink:
             case Outputs():
                 self._deliver(message.outputs)
             case PrefixChanges():
-                marks = self._host_marks if isinstance(message, HostPrefixChanges) else self._marks
-                marks.difference_update(marks if message.is_whole else message.removed)
-                marks.update(message.added)
+                self.prefixes.apply(message)
             case EngineStatus():
                 self._note_status(message)
                 self._reply(EngineStatus, message)
@@ -316,10 +304,3 @@ class EngineLink:
     def _reply(self, key: object, message: ToFrontend | None) -> None:
         for future in self._fetches.pop(key, ()):
             future.set_result(message)
-
-
-def _count_cached_tokens(marks: Sequence[int], cached: set[int]) -> int:
-    """A cache that has a prefix has all shorter ones."""
-    if not marks or marks[-1] not in cached:  # as on most engines of a large service
-        return 0
-    return (len(marks) - bisect_left(marks, True, key=cached.__contains__)) * BLOCK_TOKENS

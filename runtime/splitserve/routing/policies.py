@@ -22,7 +22,7 @@ class Prompt:
         self._num_tokens = len(request.prompt_ids) + len(request.output_ids)
 
     def count_uncached_tokens(self, link: EngineLink) -> int:
-        return self._num_tokens - link.count_saved_tokens(self._marks)
+        return self._num_tokens - link.prefixes.count_saved_tokens(self._marks)
 
     @functools.cached_property
     def _marks(self) -> list[int]:
