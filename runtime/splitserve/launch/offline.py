@@ -2,15 +2,15 @@
 
 import atexit
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, Self, TypeVar
 
 from splitserve.engine.group import start_engines
-from splitserve.frontend.call import raise_if_failed
+from splitserve.frontend.call import Call, raise_if_failed
 from splitserve.frontend.information import Information
 from splitserve.frontend.native import GenerateFields, GenerateRequest, read_request
 from splitserve.frontend.pooling import EncodeRequest, read_encode_request
-from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, Purpose
+from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, Purpose, Query
 from splitserve.frontend.score import ScoreRequest, read_score_request
 from splitserve.frontend.serving import ServingFields
 from splitserve.launch.background import BackgroundLoop
@@ -18,6 +18,7 @@ from splitserve.launch.local import LocalEngine
 from splitserve.launch.offline_control import ControlMethods
 from splitserve.launch.offline_options import read_engine_options
 
+Result = TypeVar("Result")
 Reply = dict[str, Any]
 SamplingParams = dict[str, Any] | list[dict[str, Any]] | None
 
@@ -66,7 +67,7 @@ class Engine(ControlMethods):
         request = _read(prompt, sampling_params, input_ids, stream, rid, fields | {"image_data": image_data})
         if request.is_streaming:
             return self._background.iterate(self._events(request))
-        return self._background.run(self._whole(request))
+        return self._background.run(self._reply(request.queries, request.replies.whole))
 
     async def async_generate(
         self,
@@ -83,7 +84,7 @@ class Engine(ControlMethods):
         request = _read(prompt, sampling_params, input_ids, stream, rid, fields | {"image_data": image_data})
         if request.is_streaming:
             return self._background.iterate_async(self._events(request))
-        return await self._background.run_async(self._whole(request))
+        return await self._background.run_async(self._reply(request.queries, request.replies.whole))
 
     def score(
         self,
@@ -94,7 +95,8 @@ class Engine(ControlMethods):
         item_first: bool = False,
     ) -> list[list[float]]:
         """What `/v1/score` would answer: for each item, how likely each label is to follow it and the query."""
-        return self._background.run(self._scores(_read_score(query, items, label_token_ids, apply_softmax, item_first)))
+        request = _read_score(query, items, label_token_ids, apply_softmax, item_first)
+        return self._background.run(self._reply(request.queries, request.scores))
 
     async def async_score(
         self,
@@ -106,22 +108,24 @@ class Engine(ControlMethods):
     ) -> list[list[float]]:
         """`score`, for an event loop."""
         request = _read_score(query, items, label_token_ids, apply_softmax, item_first)
-        return await self._background.run_async(self._scores(request))
+        return await self._background.run_async(self._reply(request.queries, request.scores))
 
     def encode(self, prompt: str | list[str] | None = None, image_data: object = None, **fields: Any) -> Any:
         """What `/encode` would answer: a dict with an embedding or a classifier's logits, or a list of them."""
-        return self._background.run(self._vectors(_read_encode("encode", prompt, fields | {"image_data": image_data})))
+        request = _read_encode("encode", prompt, fields | {"image_data": image_data})
+        return self._background.run(self._reply(request.queries, request.whole))
 
     async def async_encode(
         self, prompt: str | list[str] | None = None, image_data: object = None, **fields: Any
     ) -> Any:
         """`encode`, for an event loop."""
         request = _read_encode("encode", prompt, fields | {"image_data": image_data})
-        return await self._background.run_async(self._vectors(request))
+        return await self._background.run_async(self._reply(request.queries, request.whole))
 
     def rerank(self, prompt: list[list[str]], **fields: Any) -> Any:
         """`encode` for [query, document] pairs, in their order. Each `embedding` holds one score."""
-        return self._background.run(self._vectors(_read_encode("rerank", prompt, fields)))
+        request = _read_encode("rerank", prompt, fields)
+        return self._background.run(self._reply(request.queries, request.whole))
 
     def get_server_info(self) -> dict[str, Any]:
         """As `/server_info`: every option's value, and what the engine made of them."""
@@ -141,17 +145,9 @@ class Engine(ControlMethods):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    async def _whole(self, request: GenerateRequest) -> Reply | list[Reply]:
-        async with self._frontend.call(request.queries, limits_totals=False) as call:
-            return await call.reply(request.replies.whole)
-
-    async def _scores(self, request: ScoreRequest) -> list[list[float]]:
-        async with self._frontend.call(request.queries, limits_totals=False) as call:
-            return await call.reply(request.scores)
-
-    async def _vectors(self, request: EncodeRequest) -> Reply | list[Reply]:
-        async with self._frontend.call(request.queries, limits_totals=False) as call:
-            return await call.reply(request.whole)
+    async def _reply(self, queries: Sequence[Query], write: Callable[[Call], Result]) -> Result:
+        async with self._frontend.call(queries, limits_totals=False) as call:
+            return await call.reply(write)
 
     async def _events(self, request: GenerateRequest) -> AsyncGenerator[Reply, None]:
         async with self._frontend.call(request.queries, limits_totals=False) as call:
