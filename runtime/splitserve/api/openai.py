@@ -21,8 +21,7 @@ def openai_routes(frontend: Frontend) -> APIRouter:
     started_at = int(time.time())
 
     def model_card() -> dict[str, Any]:
-        model = frontend.catalog.latest
-        name = frontend.served_model_name or (model and model.name)
+        model, name = frontend.catalog.latest, frontend.model_name
         if not name:
             raise UnavailableError("no model is loaded yet")
         return {

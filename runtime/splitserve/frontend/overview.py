@@ -26,7 +26,7 @@ class Overview:
         return {
             "server_id": self._server_id,
             "version": __version__,
-            "model": frontend.served_model_name or (model and model.name),
+            "model": frontend.model_name,
             "is_pooling": bool(model and model.info.pooling),
             "refusal": frontend.refusal,
             "num_open_calls": frontend.num_open_calls,

@@ -83,6 +83,11 @@ class Frontend:
         )
 
     @property
+    def model_name(self) -> str | None:
+        """What clients call the newest model. None until anything has named one."""
+        return self.served_model_name or (self.catalog.latest.name if self.catalog.latest else None)
+
+    @property
     def num_migrations(self) -> int:
         return self._dispatcher.num_resumed + self._dispatcher.num_moved
 
@@ -195,7 +200,7 @@ class Frontend:
         """A model, and for each query that names an adapter, what the name stands for on that model's engines."""
         if not self.pool.ready_links:
             await self._wait_for_worker()
-        base_name = self.served_model_name or (self.catalog.latest or NO_MODEL).name
+        base_name = self.model_name or ""
         choices = [self.adapters.choice_of(query.serving, base_name) for query in queries]
         pin, wanted = queries[0].serving.pin, list(filter(None, choices))
         if not wanted:
