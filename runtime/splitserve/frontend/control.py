@@ -95,7 +95,7 @@ class Control:
             await asyncio.sleep(FLUSH_RETRY_INTERVAL_S)
 
     async def clear_storage(self) -> None:
-        require_all(await self._pool.call_all(calls.ClearStorage(), self._pool.links))
+        require_all(await self._pool.call_all(calls.ClearStorage()))
 
     async def abort(self, values: Mapping[str, Any]) -> None:
         """A frontend knows only its own requests, so the engines pass the order on to all the others."""
@@ -136,7 +136,9 @@ class Control:
             if isinstance(value, int) and abs(value) >= 2**63:
                 raise BadRequestError(f"server_args.{name[:64]}", "is far too large")
         answers = await self._pool.call_all(calls.ChangeSettings(settings))
-        return answers or require_all(answers)
+        if not answers:
+            raise RefusedByEngineError(400, "no engine is connected")
+        return answers
 
     async def start_profile(self, values: Mapping[str, Any]) -> None:
         fields = read_fields(values, ProfileFields, UNSUPPORTED_PROFILE)

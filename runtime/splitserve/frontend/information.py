@@ -68,17 +68,7 @@ class Information:
         }
 
     async def short_loads(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "dp_rank": engine.dp_rank,
-                "num_reqs": status.num_running + status.num_queued,
-                "num_waiting_reqs": status.num_queued,
-                "num_tokens": engine.num_total_tokens,
-                "num_pending_tokens": status.num_queued_tokens,
-            }
-            for engine in await self._engines()
-            for status in [engine.description.status]
-        ]
+        return [_short_load(engine) for engine in await self._engines()]
 
     async def loads(self) -> list[dict[str, Any]]:
         return [_load(engine) for engine in await self._engines()]
@@ -135,6 +125,17 @@ def _internal_state(engine: _Engine) -> dict[str, Any]:
             ("effective_max_running_requests_per_dp", "max_micro_batch_size", "pp_max_micro_batch_size"),
             status.max_running,
         ),
+    }
+
+
+def _short_load(engine: _Engine) -> dict[str, Any]:
+    status = engine.description.status
+    return {
+        "dp_rank": engine.dp_rank,
+        "num_reqs": status.num_running + status.num_queued,
+        "num_waiting_reqs": status.num_queued,
+        "num_tokens": engine.num_total_tokens,
+        "num_pending_tokens": status.num_queued_tokens,
     }
 
 

@@ -1,4 +1,4 @@
-"""What `serve` and `router` do alike as processes: flags, logs, early signals and the exit status."""
+"""What the runtime's commands do alike as processes: wrong flags, printed lines, early signals and the exit status."""
 
 import argparse
 import os

@@ -31,6 +31,8 @@ KEEP_ALIVE_TIMEOUT_S = 75  # above common clients' own, or they would reuse a co
 
 
 class Node(Protocol):
+    """What an HTTP server stands in front of: a worker's own engines, or a router's workers."""
+
     frontend: Frontend
     probes: Probes
     routes: list[APIRouter]
@@ -38,7 +40,7 @@ class Node(Protocol):
 
     @property
     def is_asked_to_drain(self) -> bool:
-        """By another node of the same worker. It is not a signal, since this one's own may come too."""
+        """By another machine of the same worker. It counts as no signal, since this one's own may come too."""
 
     async def run(self) -> None:
         """Never returns. Raises `StartupError` when the node cannot go on."""
