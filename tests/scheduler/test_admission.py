@@ -141,7 +141,7 @@ def test_a_request_does_not_wait_for_pages_that_it_can_hit_already():
 def test_a_handoff_can_be_cancelled_while_the_grammar_compiles():
     rig = Rig()
     answer = rig.submit(RED, 3, side="receive", shaping=Shaping(grammar=Grammar(kind="regex", source="a")))
-    rig.scheduler.cancel_load(RequestKey(FRONTEND, answer.submit.rid, 0), "gone")
+    rig.scheduler.handoffs.cancel_load(RequestKey(FRONTEND, answer.submit.rid, 0), "gone")
     rig.run()
     assert (answer.token_ids, answer.cached_tokens.peer) == (reference_output(RED, 3), 0)
 

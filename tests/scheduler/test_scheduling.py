@@ -139,7 +139,7 @@ def test_a_failed_load_keeps_the_pages_that_arrived():
     for _ in range(3):
         rig.transfers.advance(request)
         rig.turn()
-    rig.scheduler.cancel_load(request.key, "gone")
+    rig.scheduler.handoffs.cancel_load(request.key, "gone")
     rig.run()
     assert (answer.token_ids, answer.cached_tokens) == (reference_output(prompt(30), 4), CachedTokens(peer=12))
     assert (step_sizes(rig)[0], rig.scheduler.counters.num_failed_loads) == ([18], 1)

@@ -206,12 +206,12 @@ class Rig:
         """All that the frontend knows of."""
         request = answer.submit.request
         num_tokens = len(request.prompt_ids + request.output_ids + answer.token_ids)
-        self.scheduler.offer_pages(RequestKey(FRONTEND, answer.submit.rid, 0), 0, num_tokens)
+        self.scheduler.handoffs.offer_pages(RequestKey(FRONTEND, answer.submit.rid, 0), 0, num_tokens)
         self._collect()
 
     def take_over(self, answer, output_ids):
         answer.submit.request.output_ids.extend(output_ids)
-        self.scheduler.take_over(RequestKey(FRONTEND, answer.submit.rid, 0), output_ids)
+        self.scheduler.handoffs.take_over(RequestKey(FRONTEND, answer.submit.rid, 0), output_ids)
         self._collect()
 
     def turn(self):

@@ -87,11 +87,12 @@ class EngineLoop:
             case Abort(rid, attempt):
                 self.scheduler.abort(RequestKey(frontend, rid, attempt))
             case CancelHandoff(rid, attempt):
-                self.scheduler.cancel_load(RequestKey(frontend, rid, attempt), "the frontend says that it is gone")
+                reason = "the frontend says that it is gone"
+                self.scheduler.handoffs.cancel_load(RequestKey(frontend, rid, attempt), reason)
             case OfferPages(rid, attempt, room, num_tokens):
-                self.scheduler.offer_pages(RequestKey(frontend, rid, attempt), room, num_tokens)
+                self.scheduler.handoffs.offer_pages(RequestKey(frontend, rid, attempt), room, num_tokens)
             case TakeOver(rid, attempt, output_ids):
-                self.scheduler.take_over(RequestKey(frontend, rid, attempt), output_ids)
+                self.scheduler.handoffs.take_over(RequestKey(frontend, rid, attempt), output_ids)
             case Errand():
                 command.run()
             case Lapsed():

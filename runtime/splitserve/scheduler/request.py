@@ -1,5 +1,6 @@
 """A request inside an engine: its tokens, and how far their KV has come."""
 
+import logging
 import time
 from array import array
 from dataclasses import dataclass
@@ -102,6 +103,10 @@ class Request:
         return self.transfer is not None or self.is_restoring
 
     @property
+    def is_receiver(self) -> bool:
+        return self.handoff is not None and self.handoff.side == "receive"
+
+    @property
     def has_begun(self) -> bool:
         """Whether it has results already, which tie the rest of it to the same weights."""
         return len(self.token_ids) > self.num_prompt_tokens or self._has_reported_prompt
@@ -150,6 +155,10 @@ class Request:
     def num_missing_tokens(self) -> int:
         """Of the longest answer that it may give."""
         return self._max_length - len(self.token_ids)
+
+    def log(self, logger: logging.Logger, level: int, news: str, *values: object) -> None:
+        """Under the id that its client knows."""
+        logger.log(level, f"Request %r {news}", self.client_rid, *values, extra={"rid": self.client_rid})
 
     def report_nothing(self) -> Output:
         return Output(self.rid, self.attempt, len(self.token_ids) - self.num_prompt_tokens, [])
