@@ -108,7 +108,7 @@ class Planner:
             item = len(batch.requests)
             if num_tokens := self._pictures.place(request.pictures, positions, batch.number, item, batch.placements):
                 batch.add(request, num_tokens)
-        elif request.transfer is Direction.COPY:
+        elif request.keeps_window:
             self._transfers.cancel(request, "there is no room to keep its sliding window any longer")
 
     def _preempt_youngest(self) -> None:

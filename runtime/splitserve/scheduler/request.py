@@ -103,6 +103,11 @@ class Request:
         return self.transfer is not None or self.is_restoring
 
     @property
+    def keeps_window(self) -> bool:
+        """Whether its sliding pages must stay, since a copy reads the window as it was when that began."""
+        return self.transfer is Direction.COPY
+
+    @property
     def is_receiver(self) -> bool:
         return self.handoff is not None and self.handoff.side == "receive"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from splitserve.cache.kv import KvCache
 from splitserve.cache.pool import PoolCorruptedError
 from splitserve.scheduler.adapters import AdapterSlots
-from splitserve.scheduler.request import Direction, Request, Seat
+from splitserve.scheduler.request import Request, Seat
 
 MAX_HEADROOM_TOKENS = 256
 GROWTH_TOKENS = 128
@@ -78,9 +78,8 @@ class Seats:
         assert request.seat is not None
         cache, allocation, end = self._cache, request.seat.allocation, request.num_scheduled_tokens + num_tokens
         num_missing_pages = cache.pages_for(end) - allocation.num_pages
-        return (num_missing_pages <= 0 or cache.grow(allocation, num_missing_pages)) and cache.reach(
-            allocation, end
-        ) == end
+        has_pages = num_missing_pages <= 0 or cache.grow(allocation, num_missing_pages)
+        return has_pages and cache.reach(allocation, end) == end
 
     def can_compute(self, request: Request, position: int) -> bool:
         assert request.seat is not None
@@ -131,5 +130,5 @@ class Seats:
 
     def _slide(self, request: Request, num_tokens: int) -> None:
         assert request.seat is not None
-        if request.transfer is not Direction.COPY:  # which reads the window as it was
+        if not request.keeps_window:
             self._cache.slide(request.seat.allocation, request.key_ids, num_tokens)
