@@ -157,6 +157,14 @@ def test_an_answer_that_has_begun_elsewhere_passes_a_full_queue():
     assert older[2].finish.is_busy
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(2, "12"), (4, "1230"), (9, "12304")])
+def test_answers_that_have_begun_count_toward_the_requests_that_a_step_looks_at(limit, expected):
+    rig = Rig()
+    for num_resumed_tokens in (0, 2, 2, 2, 0):
+        rig.submit(RED, 4, output_ids=reference_output(RED, 2)[:num_resumed_tokens])
+    assert [request.rid for request in rig.scheduler.waiting.candidates(limit)] == list(expected)
+
+
 def test_a_queued_request_whose_pages_are_asked_for_declines_and_stays():
     rig = Rig()
     answer = rig.submit(RED, 4)

@@ -55,7 +55,7 @@ class WaitingQueue:
         self._may_pass = may_pass
 
     def candidates(self, limit: int) -> list[Request]:
-        """Who should be admitted next, in order. The policy sees only the oldest of the highest priorities."""
+        """The next `limit` to be admitted, in order. The policy sees only the oldest of the highest priorities."""
         begun = chain(reversed(self._preempted), self._resumed)
         if self._may_pass is not None:
             return list(islice(filter(self._may_pass, chain(begun, self._line)), limit))
@@ -64,7 +64,7 @@ class WaitingQueue:
         if len(self._priorities) > 1:
             ordered.sort(key=lambda request: -request.priority)
         overdue = list(islice(self._line, 1)) if self._num_overtakes >= MAX_OVERTAKES else []
-        return list(dict.fromkeys([*begun, *overdue, *ordered]))
+        return list(dict.fromkeys([*islice(begun, limit), *overdue, *ordered]))[:limit]
 
     def may_be_overtaken(self, request: Request) -> bool:
         """Whether others may go first, while this one waits for something that they do not need."""
