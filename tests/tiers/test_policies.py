@@ -1,8 +1,10 @@
 """When KV goes down the tiers and comes back, with each copy under the test's control."""
 
+from unittest import mock
+
 import pytest
 
-from fake_runner import reference_output
+from fake_runner import FakeHostPages, reference_output
 from scheduler_rig import Rig
 from splitserve.protocol.messages import CachedTokens
 from stepped_tiers import SteppedTiers
@@ -58,6 +60,21 @@ def test_a_copy_holds_no_page_and_is_thrown_away_if_its_page_was_reused():
         assert answer.finish is not None
     rig.run()
     assert ask(rig, PROMPT) == CachedTokens(device=4)
+
+
+def test_a_restore_that_fails_is_a_miss_and_is_logged_under_the_clients_id(caplog):
+    rig = make_rig()
+    ask(rig, PROMPT)
+    rig.scheduler.cache.flush()
+    answer = rig.submit(PROMPT, 3)
+    (request,) = rig.scheduler.requests
+    request.client_rid = "the client's"
+    with mock.patch.object(FakeHostPages, "load", side_effect=OSError):
+        rig.run()
+    assert (answer.token_ids, answer.cached_tokens) == (reference_output(PROMPT, 3), CachedTokens())
+    (line,) = (record for record in caplog.records if "from host memory" in record.message)
+    assert line.rid == "the client's"
+    assert "the client's" in line.message
 
 
 def test_other_requests_step_while_one_is_restored_and_its_pages_outlast_its_abort():

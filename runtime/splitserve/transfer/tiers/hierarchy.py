@@ -138,8 +138,8 @@ class Hierarchy(Tiers):
         for entry in entries:
             self._slots.unpin(entry)
         if error is not None:
-            logger.warning(
-                "Request %r prefills, as KV could not be copied from host memory: %r", event.request.rid, error
+            event.request.log(
+                logger, logging.WARNING, "prefills, as KV could not be copied from host memory: %r", error
             )
             self._slots.clear()  # or a request that has to take its seat again would try again
             event = Restored(event.request, 0, 0)
