@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Protocol
 
-from splitserve.engine.desk import Desk
+from splitserve.engine.desk import Desk, as_refusal
 from splitserve.engine.link import Link
 from splitserve.errors import StartupError
 from splitserve.options.adapters import AdapterOptions, AdapterSource
@@ -117,11 +117,9 @@ class AdapterStore:
     async def _read(self, source: AdapterSource) -> Adapter:
         if self._reader is None:
             raise RefusedError(NOT_ENABLED)
-        try:
+        with as_refusal():
             async with self._reading:
                 adapter = await asyncio.to_thread(self._reader.read, source)
-        except StartupError as error:
-            raise RefusedError(str(error)) from None
         return self._slots.offered.get(adapter.digest, adapter)
 
     def _add(self, source: AdapterSource, adapter: Adapter) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,9 @@ import msgspec
 
 from splitserve.engine.inbox import Errand, Inbox
 from splitserve.engine.link import Link
+from splitserve.errors import StartupError
 from splitserve.protocol.calls import EngineCall, RefusedError, RelayAbort
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.messages import CallRequest, CallResult, Message, Present, RollCall
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,15 @@ POLL_INTERVAL_S = 0.02
 Result = TypeVar("Result")
 AnyCall = TypeVar("AnyCall", bound=EngineCall[Any])
 Handler = Callable[[AnyCall, bytes], Awaitable[object]]  # takes the call, and the identity of its frontend
+
+
+@contextlib.contextmanager
+def as_refusal() -> Iterator[None]:
+    """A mistake that would have stopped the engine's start only refuses a call."""
+    try:
+        yield
+    except StartupError as error:
+        raise RefusedError(str(error)) from None
 
 
 class Desk:
@@ -127,7 +138,7 @@ class Desk:
         call_type, handler = self._handlers[request.name]
         try:
             call = msgspec.msgpack.decode(request.arguments, type=call_type)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except UNREADABLE as error:
             raise RefusedError(f"the arguments of {request.name} are not valid: {error}") from None
         try:
             async with asyncio.timeout(call.timeout_s):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from splitserve.engine.inbox import Inbox, Lapsed
 from splitserve.engine.router_socket import RouterSocket
+from splitserve.protocol.decoding import UNREADABLE
 from splitserve.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_TIMEOUT_S,
@@ -115,7 +116,10 @@ class Link:
                 self._on_frames(desk, *frames)
             if time.monotonic() >= next_tick_s:
                 next_tick_s = time.monotonic() + TICK_S
-                self._show_life() if is_full else self._tick()
+                if is_full:
+                    self._show_life()
+                else:
+                    self._tick()
 
     def _show_life(self) -> None:
         """Heartbeats wait unread behind the other messages, and that must not look like a freeze on either side."""
@@ -126,7 +130,7 @@ class Link:
         try:
             (frame,) = frames
             message = self._decoder.decode(frame)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except (ValueError, *UNREADABLE) as error:
             logger.debug("Skipping a message of frontend %s: %r", identity.hex(), error)
             return
         self._hear_from(identity)

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Protocol
 
-from splitserve.engine.desk import Desk
+from splitserve.engine.desk import Desk, as_refusal
 from splitserve.engine.loop import EngineLoop
-from splitserve.errors import StartupError
 from splitserve.protocol.calls import MemoryTag, RefusedError, ReleaseMemory, ResumeMemory
 
 logger = logging.getLogger(__name__)
@@ -52,13 +51,15 @@ class Sleep:
         scheduler.retract(lambda request: True)
         if scheduler.has_seated or scheduler.tiers.is_copying:
             return False
-        _refuse_if_failed(saver.release, tags)
+        with as_refusal():
+            saver.release(tags)
         if "kv_cache" in tags:
             scheduler.cache.flush()  # what the tiers have of it stays true
         return True
 
     def _resume(self, saver: Saver, tags: Collection[MemoryTag]) -> bool:
-        _refuse_if_failed(saver.resume, tags)
+        with as_refusal():
+            saver.resume(tags)
         return True
 
     def _conclude(self, released: Collection[MemoryTag]) -> None:
@@ -67,10 +68,3 @@ class Sleep:
         if (names := tuple(sorted(released))) != self._loop.link.info.released_memory:
             self._loop.link.publish(released_memory=names)
             logger.info("Released memory: %s", " and ".join(names) or "none")
-
-
-def _refuse_if_failed(change: Callable[[Collection[MemoryTag]], None], tags: Collection[MemoryTag]) -> None:
-    try:
-        change(tags)
-    except StartupError as error:
-        raise RefusedError(str(error)) from None

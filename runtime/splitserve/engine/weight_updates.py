@@ -10,9 +10,8 @@ from typing import IO, Any, Protocol
 
 from msgspec.structs import replace
 
-from splitserve.engine.desk import Desk
+from splitserve.engine.desk import Desk, as_refusal
 from splitserve.engine.loop import EngineLoop
-from splitserve.errors import StartupError
 from splitserve.protocol import calls
 from splitserve.protocol.calls import RefusedError
 from splitserve.protocol.messages import HEARTBEAT_INTERVAL_S, ModelInfo
@@ -133,10 +132,8 @@ class WeightUpdates:
         await self._stage(update, lambda: self._weights.stage_upload(file))
 
     async def _stage(self, update: Update, stage: Callable[[], Staged]) -> None:
-        try:
+        with as_refusal():
             update.staged = await asyncio.to_thread(stage)
-        except StartupError as error:
-            raise RefusedError(str(error)) from None
 
     async def _drain(self, call: calls.DrainForUpdate, frontend: bytes) -> None:
         await self._desk.on_loop(lambda: self._try_drain(self._current(call.update_id)))
@@ -180,10 +177,8 @@ class WeightUpdates:
         return len(self._scheduler.waiting)
 
     def _read(self, call: calls.ReadWeights) -> list[Any]:
-        try:
+        with as_refusal():
             return self._weights.read(call.name, call.num_rows)
-        except StartupError as error:
-            raise RefusedError(str(error)) from None
 
 
 def _append(file: IO[bytes], data: bytes) -> None:
