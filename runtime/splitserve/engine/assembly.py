@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 
 from splitserve.distributed.member import Member
-from splitserve.engine.adapters import AdapterStore
+from splitserve.engine.adapters import AdapterStore, Reader
 from splitserve.engine.bundle import pack_bundle, read_chat_template
 from splitserve.engine.description import offer_description
 from splitserve.engine.desk import Desk
@@ -26,11 +26,11 @@ from splitserve.engine.prefix_feed import PrefixFeed
 from splitserve.engine.profiling import ProfiledRunner
 from splitserve.engine.router_socket import RouterSocket
 from splitserve.engine.sessions import SessionStore
-from splitserve.engine.sleep import Sleep
+from splitserve.engine.sleep import Saver, Sleep
 from splitserve.engine.step_watch import WatchedRunner
 from splitserve.engine.tiers import make_tiers, offer_clearing, open_store
 from splitserve.engine.trainer_groups import TrainerGroups
-from splitserve.engine.weight_updates import WeightUpdates
+from splitserve.engine.weight_updates import Weights, WeightUpdates
 from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
 from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendBundle
@@ -53,6 +53,16 @@ class Ports:
     bootstrap_listener: socket.socket | None = None
 
 
+@dataclass(frozen=True)
+class Upkeep:
+    """What acts on the model between steps, on all of the engine's ranks."""
+
+    weights: Weights
+    adapters: Reader | None
+    saver: Saver | None
+    on_idle: Callable[[set[str]], None] = lambda pauses: None
+
+
 def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple[Callable[[], NoReturn], int | None]:
     """What the process is to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
     options, engine = launch.options, member.place.engine if member else 0
@@ -67,17 +77,18 @@ def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple
     chat_template = read_chat_template(options.frontend)
     store = open_store(options.tiers)
     ports, inbox = _open_ports(launch, member), Inbox()
-    started: Any = start(member)
-    on_idle: Callable[[set[str]], None] = lambda pauses: None  # noqa: E731
+    started = start(member)
+    upkeep = Upkeep(started.weights, started.adapters, started.saver)
     if member and options.parallel.divides_model:
         from splitserve.runner.ranks.startup import lead
 
         joined = lead(started, member, launch.folder, inbox.wake)
-        started, on_idle = replace(started, **vars(joined)), joined.runner.on_idle
+        started = replace(started, runner=joined.runner, page_memory=joined.page_memory)
+        upkeep = Upkeep(joined.weights, joined.adapters, joined.saver, joined.runner.on_idle)
     on_stop.callback(ports.router.close_for_good)
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
     siblings = _find_siblings(member, ports.bootstrap_listener)
-    return connect_parts(options, started, bundle, ports, store, inbox, siblings, on_idle).run, ports.engine_port
+    return connect_parts(options, started, upkeep, bundle, ports, store, inbox, siblings).run, ports.engine_port
 
 
 def _open_ports(launch: Launch, member: Member | None) -> Ports:
@@ -108,12 +119,12 @@ def _find_siblings(member: Member | None, listener: socket.socket | None) -> Sib
 def connect_parts(
     options: ServeOptions,
     started: StartedRunner,
+    upkeep: Upkeep,
     bundle: FrontendBundle,
     ports: Ports,
     store: Store | None,
     inbox: Inbox,
     siblings: Siblings,
-    on_idle: Callable[[set[str]], None],
 ) -> EngineLoop:
     capacity, listener = started.runner.capacity, ports.bootstrap_listener
     address, move_port = listener.getsockname()[:2] if listener else (None, None)
@@ -146,12 +157,12 @@ def connect_parts(
     runner = SlowedRunner(ProfiledRunner(watched, started.profiler, info, desk), desk)
     depth = capacity.num_stages + (not options.scheduler.disable_overlap_schedule)
     prefixes = PrefixFeed(scheduler.cache.marks, scheduler.tiers.marks, link, desk)
-    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth, on_idle)
+    loop = EngineLoop(inbox, link, scheduler, runner, transfers, guides, monitor, prefixes, depth, upkeep.on_idle)
     Pacing(loop, desk)
-    Sleep(started.saver, loop, desk)
-    updates = WeightUpdates(started.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
+    Sleep(upkeep.saver, loop, desk)
+    updates = WeightUpdates(upkeep.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
     TrainerGroups(updates, options.runner.base_gpu_id, desk)
-    AdapterStore(started.adapters, options.adapters, scheduler.adapters, link, desk)
+    AdapterStore(upkeep.adapters, options.adapters, scheduler.adapters, link, desk)
     SessionStore(options.sessions, link, desk)
     offer_description(desk, link, options, started.memory, monitor.status)
     offer_clearing(desk, store)
