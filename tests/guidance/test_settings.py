@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from engine_client import fake_engine, real_engine
-from splitserve.errors import OptionError, StartupError
+from splitserve.errors import StartupError
 from splitserve.guidance.preparer import check_backend
 from splitserve.guidance.vocabulary import read_vocabulary
 from splitserve.options.groups import GuidanceOptions
@@ -50,8 +50,6 @@ def test_an_engine_without_a_tokenizer_serves_all_but_grammars_and_starts_no_com
 def test_settings_that_cannot_be_honoured_are_not_passed_over(caplog):
     check_backend(GuidanceOptions(grammar_backend="outlines"))
     assert "grammars use llguidance" in caplog.text
-    with pytest.raises(OptionError, match="xgrammar"):
-        GuidanceOptions(grammar_backend="xgrammar", constrained_json_whitespace_pattern=" ?")
     with pytest.raises(StartupError, match="whitespace-pattern"):
         check_backend(GuidanceOptions(constrained_json_whitespace_pattern="[ "))
 

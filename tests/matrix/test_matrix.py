@@ -1,6 +1,6 @@
 """Every feature with every other, on real servers. Each row must answer as the plain run of the same weights does.
 
-Run this file to write docs/compatibility.md's table.
+Run this file to write docs/compatibility.md's tables.
 """
 
 import functools
@@ -13,8 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from covering import FEATURES, KINDS, REFUSED, covering_rows
+from covering import FEATURES, KINDS, covering_rows, is_refused
 from servers import Server, generate_body, wait_until
+from splitserve.options.compatibility import REFUSED
 from tiny_drafts import write_cousin
 from tiny_families import write_family, write_t5
 from tiny_models import distinct_ids, write_tiny_model
@@ -223,32 +224,44 @@ def test_features_work_together(row, device, model_of, tmp_path, stack):
             try_out()
 
 
-@pytest.mark.parametrize(("kind", "feature"), REFUSED)
-def test_the_other_pairs_are_refused_at_the_start(kind, feature, model_of):
-    with Server.worker(model_of(kind), *{"PP": ["--pp", 2], "adapters": ["--enable-lora"]}[feature]) as worker:
+def test_a_worker_ends_with_the_reason_for_a_refused_pair(model_of):
+    with Server.worker(model_of("encoder-decoder"), "--pp", 2) as worker:
         assert worker.wait_exit() == 1
-        assert REFUSED[kind, feature] in worker.log.splitlines()[-1]
+        assert "--pp-size cannot go with an encoder-decoder model" in worker.log.splitlines()[-1]
 
 
-def table():
+def markdown(header, lines):
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
+
+
+def matrix_table():
     def cell(first, second):
-        if (first, second) in REFUSED:
+        if is_refused(first, second):
             return "no"
         return "✓" if any({first, second} <= {kind, *features} for kind, features in ROWS) else "?"
 
-    lines = [["", *map(str, range(1, len(FEATURES) + 1))], ["---"] * (len(FEATURES) + 1)]
-    lines += [
+    lines = [
         [f"{n}. {name}", *(cell(name, other) if k < n - 1 else "" for k, other in enumerate(FEATURES))]
         for n, name in enumerate(FEATURES, 1)
     ]
     lines += [[f"{kind} models", *(cell(kind, name) for name in FEATURES)] for kind in KINDS]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown(["", *map(str, range(1, len(FEATURES) + 1))], lines)
+
+
+def refusals_table():
+    lines = [(feature.value, other.value, reason, advice) for feature, other, reason, advice in REFUSED]
+    return re.sub(r"--[a-z][a-z0-9-]+", r"`\g<0>`", markdown(["This", "cannot go with", "because", "so"], lines))
+
+
+def written_page():
+    tables = iter([matrix_table(), refusals_table()])
+    return re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables), PAGE.read_text())
 
 
 def test_the_rows_leave_no_pair_out_and_the_page_says_so():
-    assert "?" not in table()
-    assert table() in PAGE.read_text()
+    assert "?" not in matrix_table()
+    assert PAGE.read_text() == written_page()
 
 
 if __name__ == "__main__":
-    PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", table(), PAGE.read_text(), count=1))
+    PAGE.write_text(written_page())

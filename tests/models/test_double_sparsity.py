@@ -21,9 +21,7 @@ from splitserve.options import SchedulerOptions, TierOptions
 from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve_kernels.suite import triton_suite
-from tiny_families import write_t5
 from tiny_models import distinct_ids, tiny_tokenizer, write_tiny_model
-from tiny_poolers import write_pooler
 
 BUDGET, THRESHOLD, NUM_CHANNELS = 6, 20, 8
 SMALL = {"chunked_prefill_size": 24, "max_total_tokens": 256, "page_size": 4, "max_running_requests": 4}
@@ -215,18 +213,6 @@ def test_a_file_that_does_not_fit_is_refused(content, reason, tiny_model, sparse
 def test_options_that_cannot_work_are_refused(changes, reason, tiny_model, sparse):
     with pytest.raises((OptionError, StartupError), match=reason):
         start(tiny_model, **sparse(**changes))
-
-
-def test_models_that_it_cannot_serve_are_refused_with_the_reason(family_folder, sparse, tmp_path):
-    write_pooler(tmp_path / "bert", "BertModel")
-    for model_path, reason in [
-        (family_folder("deepseek-v2"), "latent attention"),
-        (family_folder("mistral"), "all its layers have a sliding window"),
-        (write_t5(tmp_path / "t5"), "the output of an encoder"),
-        (tmp_path / "bert", "generates no tokens"),
-    ]:
-        with pytest.raises(StartupError, match=f"double sparsity cannot serve this .*{reason}"):
-            start(model_path, **sparse())
 
 
 def run_calibrate(monkeypatch, model_path, text_file, output, *flags):

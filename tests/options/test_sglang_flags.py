@@ -52,7 +52,7 @@ def test_tuning_changes_no_option_and_is_warned_about():
         ("--moe-dp-size 10", "--moe-dp-size: not supported"),
         ("--quant bitsandbytes", "--quantization: 'bitsandbytes' is not valid"),
         ("--torchao-config int8dq", "--torchao-config: 'int8dq' is not supported; these are: int8wo"),
-        ("--torchao-config int8wo --quantization fp8", "exclude each other"),
+        ("--torchao-config int8wo --quantization fp8", "cannot go with --quantization"),
         ("--kv-cache-dtype fp4_e2m1", "--kv-cache-dtype: 'fp4_e2m1' is not valid"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single: not supported"),
         ("--encoder-urls a b", r"--encoder-urls: not supported \(encoders on workers of their own\)"),

@@ -94,7 +94,7 @@ def test_an_encoder_decoder_is_divided(tmp_path):
         ),
         ("llama", {"pp_size": 3}, "--pp-size 3 is more than this model's layers; sizes up to 2 do"),
         ("llama", {"pp_size": 2, "pp_layer_partition": (2, 1)}, "adds up to 3, and this model has 2 layers"),
-        ("llama", {"tp_size": 2, "ep_size": 2}, "--ep-size: this model has no experts"),
+        ("llama", {"tp_size": 2, "ep_size": 2}, "--ep-size cannot go with a model without experts"),
     ],
 )
 def test_a_shape_that_does_not_fit_is_refused_with_those_that_do(model_of, family, settings, message):
@@ -103,5 +103,5 @@ def test_a_shape_that_does_not_fit_is_refused_with_those_that_do(model_of, famil
 
 
 def test_a_model_of_no_family_is_not_divided(tmp_path):
-    with pytest.raises(StartupError, match="runs through transformers cannot be divided; use --dp-size"):
+    with pytest.raises(StartupError, match="runs through transformers: its layers cannot be divided; use --dp-size"):
         small_engine(write_family(tmp_path, "granite"), tp_size=2)

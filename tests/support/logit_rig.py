@@ -27,7 +27,7 @@ class LogitRig:
     def __init__(self, model_path, kernels=None, **settings):
         options = from_mapping(ServeOptions, {"model_path": model_path, "max_running_requests": 8} | settings)
         self.device = select_device(options.runner)
-        checkpoint = Checkpoint.fetch(options.model)
+        checkpoint = Checkpoint.fetch(options.model, options.features)
         self.residence = Residence(options.runner, self.device)
         model, _ = self.residence.load(checkpoint)
         self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size

@@ -222,7 +222,7 @@ def test_an_engine_refuses_what_would_fail_on_the_device(seeing_rig):
     ("settings", "problem"),
     [
         ({"page_size": 128}, "takes 64 positions"),
-        ({"enable_double_sparsity": True, "ds_channel_config_path": "any.json"}, "double sparsity cannot serve"),
+        ({"enable_double_sparsity": True, "ds_channel_config_path": "any.json"}, "double sparsity cannot go with"),
         ({"max_image_tokens": 4}, "tiles have one size"),
         ({"mm_process_config": '{"image": {"max_image_tiles": 6}}'}, "up to 4 tiles"),
         (

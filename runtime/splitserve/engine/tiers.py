@@ -13,6 +13,7 @@ from splitserve.cache.kv import KvCache
 from splitserve.engine.desk import Desk
 from splitserve.errors import StartupError
 from splitserve.options import TierOptions
+from splitserve.options.compatibility import Kind, features_in, refuse_pairs
 from splitserve.options.tiers import FileConfig, RedisConfig
 from splitserve.protocol.calls import ClearStorage, RefusedError
 from splitserve.runner.startup import StartedRunner
@@ -43,17 +44,12 @@ def make_tiers(
 ) -> Tiers:
     if not options.enable_hierarchical_cache:
         return Tiers()
-    if not started.runner.capacity.skips_prefixes:
-        raise StartupError("--enable-hierarchical-cache: this model reads every token, and so can reuse no cached KV")
-    if started.runner.capacity.groups[-1].slides and options.hicache_write_policy != "write_through":
-        raise StartupError(
-            f"--hicache-write-policy {options.hicache_write_policy} would come too late for sliding-window layers, "
-            "whose KV is soon gone; use write_through, or add --disable-hybrid-swa-memory"
-        )
-    page_bytes, block_pages = (
-        sum(each.page_bytes for each in started.runner.capacity.groups),
-        pages_per_block(cache.page_size),
-    )
+    capacity = started.runner.capacity
+    if not capacity.skips_prefixes:
+        refuse_pairs({Kind.READS_EVERY_TOKEN, *features_in(options)})
+    if capacity.groups[-1].slides:  # a draft's layers can make it so, which the model's own kinds do not show
+        refuse_pairs({Kind.HYBRID, *features_in(options)})
+    page_bytes, block_pages = sum(each.page_bytes for each in capacity.groups), pages_per_block(cache.page_size)
     num_pages = int(
         options.hicache_size * 1e9 / page_bytes if options.hicache_size else options.hicache_ratio * cache.num_pages
     )

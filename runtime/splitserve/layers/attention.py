@@ -16,7 +16,6 @@ class CachingLayer(nn.Module):
     """The runner gives it pages of the kind that it declares."""
 
     cache_kind: CacheKind
-    attends_to_trees = False  # any layer can take a chain of drafts, as part of a prompt
     undivided_kind: CacheKind | None = None  # if this rank has only some of its heads, from `first_head` on
     first_head = 0
     is_here = True  # and not in another stage
@@ -41,7 +40,6 @@ class Attention(CachingLayer):
     """Causal attention with rotary positions, over all tokens or the last `window` of them."""
 
     plan = staticmethod(GroupAttention)
-    attends_to_trees = True
 
     def __init__(self, num_kv_heads: int, head_dim: int, rotary: Rotary, window: int = 0) -> None:
         super().__init__()
@@ -69,12 +67,15 @@ class Attention(CachingLayer):
         return attend(heads, self.rotary, pages).flatten(1)
 
 
+def caching_layers(model: nn.Module) -> list[CachingLayer]:
+    return [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
+
+
 def has_plain_attention(model: nn.Module) -> bool:
     """Whether every attention backend can serve it."""
     return all(
         isinstance(layer, Attention) and not layer.cache_kind.window and layer.rotary.scoring == Scoring()
-        for layer in model.modules()
-        if isinstance(layer, CachingLayer)
+        for layer in caching_layers(model)
     )
 
 

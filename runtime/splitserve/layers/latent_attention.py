@@ -27,8 +27,6 @@ class LatentAttention(CachingLayer):
     """Its weight would expand a latent into each head's key and value. Instead, the half for keys is applied to the
     queries and the half for values to the results, so that attention reads nothing but latents."""
 
-    attends_to_trees = True
-
     def __init__(self, sizes: LatentSizes, rotary: LatentRotary, dtype: torch.dtype) -> None:
         super().__init__()
         self.cache_kind = Latent(sizes.rank + sizes.rotary_dim)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from splitserve.distributed.peers import Peers
-from splitserve.layers.attention import CachingLayer
+from splitserve.layers.attention import caching_layers
 from splitserve.layers.context import StepContext
 
 
@@ -13,9 +13,8 @@ class Elsewhere(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.caching = nn.ModuleList(each for each in layer.modules() if isinstance(each, CachingLayer))
-        for each in self.caching:
-            assert isinstance(each, CachingLayer)
+        self.caching = nn.ModuleList(kept := caching_layers(layer))
+        for each in kept:
             each.leave()
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:

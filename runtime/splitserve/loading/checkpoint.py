@@ -1,6 +1,6 @@
 """From options to a model on its device, with its identity."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from splitserve.errors import StartupError
 from splitserve.layers.quantized import held_bytes
 from splitserve.layers.rotary import uses_long_factors
-from splitserve.layers.weights import allocate, derive_weights, num_projection_weights, projections
+from splitserve.layers.weights import allocate, derive_weights, num_projection_weights
 from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, small_file_digest, weight_file_digests
 from splitserve.loading.gguf.source import open_model
 from splitserve.loading.gguf.weights import load_gguf
+from splitserve.loading.kinds import check_features
 from splitserve.loading.quantization import Recipe
 from splitserve.loading.quantized_weights import load_quantized, quantize_while_loading
 from splitserve.loading.rounding import bits_per_weight
@@ -25,6 +25,7 @@ from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
 from splitserve.models.headless import drop_head
 from splitserve.options import ModelOptions
+from splitserve.options.compatibility import Feature
 from splitserve.progress import stage
 
 HOST = torch.device("cpu")
@@ -41,9 +42,11 @@ class Checkpoint:
     divide: Callable[[Decoder], None] | None = None  # makes one rank's share of an outline
 
     @classmethod
-    def fetch(cls, options: ModelOptions) -> "Checkpoint":
+    def fetch(cls, options: ModelOptions, features: Set[Feature] = frozenset()) -> "Checkpoint":
+        """Raises `StartupError`, with no weight fetched, if the model cannot have one of `features`."""
         source = open_model(options.model_path, options.revision, options.download_dir, options.load_format)
         config = read_config(source, options)
+        check_features(config, features)
         tokenizer_source = source
         if options.tokenizer_path is not None:
             tokenizer_source = open_model(options.tokenizer_path, None, options.download_dir)
@@ -103,8 +106,6 @@ class Checkpoint:
     def _fill(self, model: Decoder, device: torch.device) -> None:
         files, quantization, dtype = self.weight_files, self.config.quantization, self.config.dtype
         dealt_with: Collection[str] = ()
-        if quantization is not None and not projections(model):
-            raise StartupError("a model that runs through transformers has no layer that can be quantized")
         if isinstance(quantization, Recipe):
             dealt_with = quantize_while_loading(model, files, quantization, dtype, device)
         elif quantization is not None and quantization.method == "gguf":

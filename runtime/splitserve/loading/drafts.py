@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from splitserve.loading.config import ModelConfig, read_config, rope_of
 from splitserve.loading.fingerprint import fingerprint, weight_file_digests
 from splitserve.loading.gguf.source import open_model
 from splitserve.loading.head_config import head_config
+from splitserve.loading.kinds import check_features
 from splitserve.loading.source import WEIGHT_INDEX, ModelSource
 from splitserve.loading.weights import check_fit, checkpoint_views, fill_dummy, open_safetensors
 from splitserve.models.decoder import Decoder
 from splitserve.models.draft_heads import DraftHead, Eagle, Eagle3, NextTokenLayer
 from splitserve.options import ModelOptions
+from splitserve.options.compatibility import Feature
 from splitserve.options.speculation import Algorithm, SpeculationOptions
 
 TORCH_FILE = "pytorch_model.bin"  # as most EAGLE heads are published
@@ -40,7 +42,10 @@ class Draft:
     token_map: torch.Tensor | None
 
     @classmethod
-    def fetch(cls, options: SpeculationOptions, model: ModelOptions, target: Checkpoint) -> "Draft":
+    def fetch(
+        cls, options: SpeculationOptions, model: ModelOptions, target: Checkpoint, features: Set[Feature]
+    ) -> "Draft":
+        """`features` are those that apply to the draft as well."""
         path, revision = options.speculative_draft_model_path, options.speculative_draft_model_revision
         own = ModelOptions(
             model_path=path or model.model_path,
@@ -55,6 +60,10 @@ class Draft:
             source = open_model(own.model_path, own.revision, own.download_dir, own.load_format)
             algorithm = _algorithm_for(source.read_json("config.json"), options)
             checkpoint = _checkpoint_of(source, algorithm, own, target)
+            if algorithm == "STANDALONE":
+                check_features(checkpoint.config, features)
+            else:
+                check_features(target.config, {Feature.DRAFT_HEAD})
             outline, wanted = checkpoint.outline(), target.outline().shape.vocab_size
             if outline.shape.vocab_size != wanted:
                 raise StartupError(f"its vocabulary has {outline.shape.vocab_size} tokens, and the model's {wanted}")

@@ -17,7 +17,6 @@ from splitserve.loading.source import ModelSource
 from splitserve.loading.weights import check_match, open_safetensors
 from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
-from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions
 from splitserve.protocol.messages import PoolingInfo
 
@@ -91,8 +90,6 @@ def read_pooling(
     """None for a model that generates. `model` is only an outline."""
     if not (options.is_embedding or isinstance(model.lm_head, NoHead)):
         return None
-    if isinstance(model, EncoderDecoder):
-        raise StartupError(f"--is-embedding: {config.model_type} has an encoder and a decoder, and can only generate")
     is_encoder = isinstance(model, Encoder)
     if not is_encoder and not getattr(config, "is_causal", True):
         raise StartupError("is_causal is false in config.json, and decoders that attend both ways are not supported")

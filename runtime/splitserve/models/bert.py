@@ -73,8 +73,6 @@ class EncoderLayer(nn.Module):
 class Encoder(Decoder):
     """To the loader it is a decoder without a head. A runner calls `encode`, and not `forward`."""
 
-    runs_in_stages = False
-
     def __init__(self, blueprint: Blueprint, *, classifies: bool) -> None:
         config, dtype = blueprint.config, blueprint.dtype
         is_distilled, is_roberta = config.model_type == "distilbert", config.model_type in ROBERTA_TYPES

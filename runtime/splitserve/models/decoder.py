@@ -122,9 +122,6 @@ class Decoder(nn.Module):
     """All that the runner and the loader know of a model."""
 
     replays_graphs = True  # nothing in its forward pass waits for the device
-    has_taps = True  # its forward pass serves `StepContext.taps`
-    is_divisible = True  # each of its modules that needs a `divide` method has one
-    runs_in_stages = True  # nothing but the hidden states goes from one of its layers to the next
     share = Share()
 
     def __init__(self, shape: DecoderShape, layers: Iterable[nn.Module], dtype: torch.dtype) -> None:

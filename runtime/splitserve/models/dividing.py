@@ -21,10 +21,6 @@ def has_experts(model: nn.Module) -> bool:
 
 def divide_target(model: Decoder, ranks: Ranks, *, lends_embedding: bool = False) -> None:
     """With `lends_embedding`, the last stage keeps that for a draft."""
-    shape = ranks.shape
-    if (shape.ep_size > 1 or shape.enable_two_batch_overlap) and not has_experts(model):
-        flag = "--ep-size" if shape.ep_size > 1 else "--enable-two-batch-overlap"
-        raise StartupError(f"{flag}: this model has no experts")
     _divide_layers(model, ranks)
     if ranks.stages.size > 1:
         _keep_stage(model, ranks, lends_embedding)
@@ -56,8 +52,6 @@ def layer_counts(num_layers: int, shape: ParallelOptions) -> list[int]:
 
 
 def _divide_layers(model: Decoder, ranks: Ranks) -> None:
-    if ranks.parts.size > 1 and not model.is_divisible:
-        raise StartupError("--tp-size: a model that runs through transformers cannot be divided; use --dp-size")
     division = Division(model, ranks)
     for module in model.modules():
         num_holders = ranks.experts.size if isinstance(module, Experts) else ranks.parts.size
@@ -71,10 +65,6 @@ def _divide_layers(model: Decoder, ranks: Ranks) -> None:
 
 
 def _keep_stage(model: Decoder, ranks: Ranks, lends_embedding: bool) -> None:
-    if not model.runs_in_stages:
-        raise StartupError(
-            "--pp-size: this model's layers need more than the hidden states; use --tp-size or --dp-size"
-        )
     shape, stages, dtype = model.shape, ranks.stages, model.embed_tokens.weight.dtype
     first, end = list(accumulate(layer_counts(shape.num_layers, ranks.shape), initial=0))[stages.index :][:2]
     for index, layer in enumerate(list(model.layers)):

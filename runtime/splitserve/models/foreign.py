@@ -60,7 +60,7 @@ class NoBody(nn.Module):
 
 
 class ForeignDecoder(Decoder):
-    replays_graphs = has_taps = is_divisible = runs_in_stages = False
+    replays_graphs = False
 
     def __init__(self, blueprint: Blueprint) -> None:
         nn.Module.__init__(self)

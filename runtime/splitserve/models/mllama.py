@@ -83,8 +83,6 @@ class PatchProjection(nn.Module):
 
 
 class Mllama(TileDecoder):
-    runs_in_stages = False  # a cross-attention layer keeps its KV in the pages of other layers
-
     def __init__(self, blueprint: Blueprint) -> None:
         with quiet_import():
             from transformers.models.mllama.modeling_mllama import MllamaVisionModel

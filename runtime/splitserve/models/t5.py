@@ -134,8 +134,6 @@ class T5DecoderLayer(nn.Module):
 
 
 class T5(EncoderDecoder):
-    runs_in_stages = False
-
     def __init__(self, blueprint: Blueprint) -> None:
         config, dtype = blueprint.config, blueprint.dtype
         blueprint.require("feed_forward_proj", "relu", "gated-gelu")

@@ -9,15 +9,14 @@ from splitserve.options.groups import (
     LogOptions,
     ModelOptions,
     Role,
-    RouterOptions,
     RoutingOptions,
     RunnerOptions,
     SchedulerOptions,
-    ServeOptions,
     SessionOptions,
 )
 from splitserve.options.parallel import ParallelOptions
 from splitserve.options.parsing import add_flags, flatten, from_mapping, from_namespace, option, to_argv
+from splitserve.options.roots import RouterOptions, ServeOptions
 from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
 from splitserve.options.tiers import TierOptions
 

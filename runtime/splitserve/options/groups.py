@@ -1,20 +1,15 @@
-"""The options of `splitserve serve`, grouped by the part that reads them."""
+"""The options of `splitserve serve` and `splitserve router`, grouped by the part that reads them."""
 
-from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from splitserve.errors import OptionError
-from splitserve.options.adapters import AdapterOptions
 from splitserve.options.media import check_media_options
-from splitserve.options.parallel import ParallelOptions, RoutingPolicy
+from splitserve.options.parallel import RoutingPolicy
 from splitserve.options.parsing import option
-from splitserve.options.sglang import ATTENTION_BACKENDS, FOREIGN_FLAGS, TRANSFER_BACKENDS, ForeignFlag
-from splitserve.options.speculation import SpeculationOptions
-from splitserve.options.telemetry import MetricsOptions, RequestLogOptions, TraceOptions
-from splitserve.options.tiers import TierOptions
+from splitserve.options.sglang import ATTENTION_BACKENDS, TRANSFER_BACKENDS
 
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -71,8 +66,6 @@ class ModelOptions:
             raise OptionError(
                 f"--torchao-config: {self.torchao_config!r} is not supported; these are: {', '.join(TORCHAO_CONFIGS)}"
             )
-        if self.torchao_config and self.quantization not in (None, "unquant"):
-            raise OptionError("--torchao-config and --quantization exclude each other")
 
 
 @dataclass(frozen=True)
@@ -181,15 +174,6 @@ class GuidanceOptions:
     )
     enable_custom_logit_processor: bool = option(False, "Let requests name a built-in or installed logit processor.")
 
-    def __post_init__(self) -> None:
-        if self.constrained_json_whitespace_pattern is None:
-            return
-        if self.constrained_json_disable_any_whitespace or self.grammar_backend == "xgrammar":
-            raise OptionError(
-                "--constrained-json-whitespace-pattern works neither with --grammar-backend xgrammar nor with "
-                "--constrained-json-disable-any-whitespace"
-            )
-
 
 @dataclass(frozen=True)
 class SessionOptions:
@@ -213,10 +197,6 @@ class HandoffOptions:
         stand_ins=TRANSFER_BACKENDS,
     )
     move_port: Port = option(0, "Where a worker with no bootstrap port offers KV as it drains. 0 takes any free port.")
-
-    def __post_init__(self) -> None:
-        if self.move_port and self.role == "prefill":
-            raise OptionError("--move-port: a prefill worker offers all KV on its --disaggregation-bootstrap-port")
 
     @property
     def role(self) -> Role:
@@ -318,44 +298,6 @@ class LogOptions:
 
 
 @dataclass(frozen=True)
-class ServeOptions:
-    """All options of one worker. Only the code that assembles a process sees this whole."""
-
-    model: ModelOptions
-    runner: RunnerOptions
-    parallel: ParallelOptions
-    scheduler: SchedulerOptions
-    guidance: GuidanceOptions
-    adapters: AdapterOptions
-    speculation: SpeculationOptions
-    sessions: SessionOptions
-    handoff: HandoffOptions
-    tiers: TierOptions
-    cluster: ClusterOptions
-    frontend: FrontendOptions
-    http: HttpOptions
-    health: HealthOptions
-    log: LogOptions
-    request_log: RequestLogOptions
-    metrics: MetricsOptions
-    trace: TraceOptions
-
-    foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = FOREIGN_FLAGS
-
-    def __post_init__(self) -> None:
-        if self.tiers.enable_hierarchical_cache and self.scheduler.disable_radix_cache:
-            raise OptionError("--enable-hierarchical-cache extends the prefix cache, so drop --disable-radix-cache")
-        if self.speculation.is_enabled and self.runner.enable_double_sparsity:
-            raise OptionError("--enable-double-sparsity excludes speculation, whose passes attend to every token")
-        runner = self.runner
-        backends = {runner.attention_backend, runner.prefill_attention_backend, runner.decode_attention_backend}
-        if self.parallel.enable_two_batch_overlap and (runner.cpu_offload_gb or backends & {"flashinfer", "fa3"}):
-            raise OptionError(
-                "--enable-two-batch-overlap runs two batches at once, and --cpu-offload-gb and FlashInfer take one"
-            )
-
-
-@dataclass(frozen=True)
 class RoutingOptions:
     cluster_secret_file: str | None = option(None, "A file with the secret that the workers have.")
     worker_wait_timeout: Seconds = option(120.0, "Seconds that a request waits while no worker can take it.")
@@ -365,17 +307,3 @@ class RoutingOptions:
     min_remote_prefill_tokens: Index = option(
         64, "A decode worker that lacks fewer of a prompt's tokens than this computes them by itself."
     )
-
-
-@dataclass(frozen=True)
-class RouterOptions:
-    """The options of `splitserve router`, apart from where its workers are."""
-
-    routing: RoutingOptions
-    http: HttpOptions
-    log: LogOptions
-    request_log: RequestLogOptions
-    metrics: MetricsOptions
-    trace: TraceOptions
-
-    foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = {}

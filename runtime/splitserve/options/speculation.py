@@ -44,8 +44,6 @@ class SpeculationOptions:
             raise OptionError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
         if self.speculative_draft_model_revision and path is None:
             raise OptionError("--speculative-draft-model-revision needs --speculative-draft-model-path")
-        if algorithm == "NGRAM" and (path or self.speculative_token_map or (self.speculative_eagle_topk or 1) > 1):
-            raise OptionError("--speculative-algorithm NGRAM takes no draft model and no token map, and drafts chains")
 
     @property
     def is_enabled(self) -> bool:

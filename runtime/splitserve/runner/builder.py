@@ -87,11 +87,7 @@ class RunnerBuilder:
         return PoolSizes.of(self._models, self._options, self._limits.context_length, self._kv_dtype)
 
     def build(self) -> ModelRunner:
-        if self._pooling and self._options.max_image_tokens:
-            raise StartupError("--max-image-tokens: a model that embeds or classifies takes no images")
         if self._pooling and isinstance(self._model, Encoder):
-            if self._slots or self._options.kv_cache_dtype != "auto":
-                raise StartupError("an encoder takes no LoRA adapter, and has no KV for --kv-cache-dtype to apply to")
             self._residence.leave_room(self._estimated_step_bytes())
             return self._warmed_up(
                 EncoderRunner.without_kv(self._model, self._kernels, self._limits, self._pooling, self._ranks)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from splitserve.cache.groups import CacheGroup, CacheKind
-from splitserve.layers.attention import CachingLayer
+from splitserve.layers.attention import CachingLayer, caching_layers
 from splitserve.layers.context import LayerCache
 from splitserve.runner.host_pages import TorchHostPages
 from splitserve.runner.streams import beside_the_steps
@@ -25,9 +25,8 @@ FP8_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}  # 
 def layers_by_kind(model: nn.Module) -> dict[CacheKind, list[CachingLayer]]:
     """By their undivided kinds, and with those of other stages. Those with a window come last."""
     layers: dict[CacheKind, list[CachingLayer]] = defaultdict(list)
-    for module in model.modules():
-        if isinstance(module, CachingLayer):
-            layers[module.whole_kind].append(module)
+    for layer in caching_layers(model):
+        layers[layer.whole_kind].append(layer)
     return dict(sorted(layers.items(), key=lambda item: item[0].window))
 
 

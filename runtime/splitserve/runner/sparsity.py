@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from splitserve.cache.groups import Latent
 from splitserve.errors import StartupError
-from splitserve.layers.attention import Attention, CachingLayer
+from splitserve.layers.attention import Attention
 from splitserve.layers.sparse_attention import Budget, make_sparse
 from splitserve.loading.channels import ChannelFile
 from splitserve.loading.config import ModelConfig
+from splitserve.loading.kinds import check_features
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import outline_model
-from splitserve.models.vision import TileDecoder
 from splitserve.options import RunnerOptions
+from splitserve.options.compatibility import Feature
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +25,8 @@ def attention_layers(model: Decoder) -> list[Attention]:
 
 def checked_outline(config: ModelConfig) -> Decoder:
     """The model without weights. Raises `StartupError` if double sparsity cannot serve it."""
-    model = outline_model(config.transformers, config.context_length, config.dtype, torch.device("cpu"))
-    layers = [module for module in model.modules() if isinstance(module, CachingLayer)]
-    if config.pooling:
-        reason = "it generates no tokens, and only those attend sparsely"
-    elif any(isinstance(layer.cache_kind, Latent) for layer in layers):
-        reason = "its latent attention (MLA) has no keys to take channels from"
-    elif len(layers) != len(attention_layers(model)) or isinstance(model, TileDecoder):
-        reason = "it attends to the output of an encoder"
-    elif all(layer.cache_kind.window for layer in layers):
-        reason = "all its layers have a sliding window, and those stay dense"
-    else:
-        return model
-    raise StartupError(f"double sparsity cannot serve this {config.transformers.model_type} model: {reason}")
+    check_features(config, {Feature.SPARSITY})
+    return outline_model(config.transformers, config.context_length, config.dtype, torch.device("cpu"))
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.fingerprint import fingerprint
 from splitserve.models.dividing import divide_target
 from splitserve.models.encoder_decoder import EncoderDecoder
-from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
+from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions, TierOptions
 from splitserve.options.adapters import AdapterOptions
+from splitserve.options.compatibility import Feature, features_in
 from splitserve.options.speculation import SpeculationOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
@@ -60,11 +61,15 @@ def start_runner(
     adapters: AdapterOptions | None = None,
     drafts: SpeculationOptions | None = None,
     member: Member | None = None,
+    tiers: TierOptions | None = None,
 ) -> StartedRunner:
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
     device = select_device(options)
     ranks = Ranks() if member is None else Ranks.connect(member, device)
-    checkpoint = Checkpoint.fetch(model)
+    features = features_in(model, options, adapters, drafts, tiers, ranks.shape)
+    if options.disable_hybrid_swa_memory:  # sliding layers then keep their KV as long as full ones
+        features.discard(Feature.LATE_WRITES)
+    checkpoint = Checkpoint.fetch(model, features)
     config = checkpoint.config
     sparsity = Sparsity.of(options, config)
     planned = SpeculationPlan.of(drafts, model, checkpoint, ranks) if drafts and drafts.is_enabled else None

@@ -31,12 +31,8 @@ def vision_of(model: Decoder, options: RunnerOptions) -> VisionInfo | None:
         raise StartupError(f"--page-size: a model that takes images needs at least {DIGEST_TOKENS}, for their digests")
     if vision and vision.max_tiles and (num_tokens := vision.max_picture_tokens) % options.page_size:
         raise StartupError(f"--page-size: an image of this model takes {num_tokens} positions, which it must divide")
-    if options.max_image_tokens is None:
+    if vision is None or options.max_image_tokens is None:
         return vision
-    if vision is None:
-        raise StartupError("--max-image-tokens: this model takes no images")
-    if vision.tile_side or vision.max_tiles:
-        raise StartupError("--max-image-tokens: this model's tiles have one size; get fewer with --mm-process-config")
     return replace(vision, max_picture_tokens=min(options.max_image_tokens, vision.max_picture_tokens))
 
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
-
 from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
-from splitserve.layers.attention import CachingLayer
+from splitserve.layers.attention import caching_layers
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.loading.drafts import Draft
 from splitserve.models.decoder import Decoder
@@ -18,6 +16,7 @@ from splitserve.models.draft_heads import DraftHead
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.models.vision import VisionDecoder
 from splitserve.options import ModelOptions
+from splitserve.options.compatibility import Feature, features_in
 from splitserve.options.speculation import SpeculationOptions
 from splitserve.runner import warm_up
 from splitserve.runner.graphs import StepGraphs
@@ -56,22 +55,19 @@ class SpeculationPlan:
     def of(
         cls, options: SpeculationOptions, model: ModelOptions, checkpoint: Checkpoint, ranks: Ranks
     ) -> "SpeculationPlan":
-        if checkpoint.config.pooling:
-            raise StartupError("this model generates no text, so it has nothing to speculate on")
-        draft = None if options.speculative_algorithm == "NGRAM" else Draft.fetch(options, model, checkpoint)
-        models = [
-            each.outline(checkpoint.config.context_length)
-            for each in (checkpoint, *([draft.checkpoint] if draft else []))
-        ]
+        draft = None
+        if options.speculative_algorithm != "NGRAM":
+            draft = Draft.fetch(options, model, checkpoint, features_in(ranks.shape) & {Feature.TP})
+        context_length = checkpoint.config.context_length
+        layers = caching_layers(checkpoint.outline(context_length))
         if draft:
-            _check_pair(models[0], models[1], draft)
-        layers = [layer for each in models for layer in each.modules() if isinstance(layer, CachingLayer)]
+            outline = draft.checkpoint.outline(context_length)
+            if isinstance(outline, EncoderDecoder | VisionDecoder) or draft.checkpoint.config.pooling:
+                raise StartupError(f"{draft.name} cannot be the draft model: that must be a decoder of text alone")
+            layers += caching_layers(outline)
         # Earlier stages never learn which path was accepted, and only a chain's KV is in place already.
-        takes_trees = all(layer.attends_to_trees for layer in layers) and ranks.stages.size == 1
-        shape = asked_shape(options, prefers_trees=takes_trees and draft is not None and "EAGLE" in draft.algorithm)
-        if shape.num_branches > 1 and not takes_trees:
-            subject = "a pipeline" if ranks.stages.size > 1 else "this model's attention"
-            raise StartupError(f"{subject} can verify only chains; pass --speculative-eagle-topk 1")
+        prefers_trees = draft is not None and "EAGLE" in draft.algorithm and ranks.stages.size == 1
+        shape = asked_shape(options, prefers_trees=prefers_trees)
         if windows := [layer.cache_kind.window for layer in layers if 0 < layer.cache_kind.window <= shape.depth]:
             raise StartupError(f"--speculative-num-steps must be below the model's sliding window of {windows[0]}")
         if draft and ranks.shape.divides_model:
@@ -128,12 +124,3 @@ class Speculation:
             sizes = sorted({min(size, len(costs)) for size in batch_sizes} - {0})
             graphs[shape] = capture(rounds[shape], [StepSize(size, size, size, 0) for size in sizes])
         return dataclasses.replace(runner, graphs=graphs)
-
-
-def _check_pair(target: Decoder, model: nn.Module, draft: Draft) -> None:
-    if isinstance(target, EncoderDecoder):
-        raise StartupError("an encoder-decoder model takes no draft model; use --speculative-algorithm NGRAM")
-    if isinstance(model, EncoderDecoder | VisionDecoder) or draft.checkpoint.config.pooling:
-        raise StartupError(f"{draft.name} cannot be the draft model: that must be a decoder of text alone")
-    if isinstance(model, DraftHead) and not target.has_taps:
-        raise StartupError(f"{draft.algorithm} needs the hidden states of one of our own families; use STANDALONE")
