@@ -15,7 +15,7 @@ from splitserve.loading.kv_scales import set_kv_scales
 from splitserve.loading.quantization import Recipe, StoredFormat
 from splitserve.loading.rounding import quantize
 from splitserve.loading.stored_matrices import StoredMatrix, is_quantized
-from splitserve.loading.weights import check_match, fill_dummy_tensor, open_safetensors
+from splitserve.loading.weights import check_match, fill_dummy_tensor, is_finite, open_safetensors
 from splitserve.models.decoder import Decoder
 
 # Inputs get their scales as they come, and the scales of KV are read apart.
@@ -38,7 +38,7 @@ def quantize_while_loading(
                 fill_dummy_tensor(f"{name}.weight", weight)
             else:
                 weight = _take_plain(stored, name, shape, dtype, device)
-            if not torch.stack(weight.aminmax()).isfinite().all():
+            if not is_finite(weight):
                 raise StartupError(f"{name}.weight has values that are not finite in {dtype}")
             return quantize(weight, recipe)
 

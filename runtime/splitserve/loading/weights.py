@@ -148,6 +148,11 @@ def check_match(views: dict[str, torch.Tensor], stored: dict[str, torch.Tensor])
             raise StartupError(f"the checkpoint has a tensor, {name}, for which config.json leaves no place")
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    """By its two extremes, since `isfinite` would make a mask as large as the tensor."""
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def fill_dummy(model: Decoder) -> None:
     for name, view in tracked("Making up weights", checkpoint_views(model).items()):
         held = view if view.is_contiguous() else view.t()

@@ -10,6 +10,7 @@ from splitserve.options.media import check_media_options
 from splitserve.options.parallel import RoutingPolicy
 from splitserve.options.parsing import option
 from splitserve.options.sglang import ATTENTION_BACKENDS, TRANSFER_BACKENDS
+from splitserve.options.values import flag_of
 
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -131,7 +132,7 @@ class RunnerOptions:
             raise OptionError("--enable-double-sparsity needs a --ds-channel-config-path from `splitserve calibrate`")
         for field in fields(self) if not self.enable_double_sparsity else ():
             if field.name.startswith("ds_") and getattr(self, field.name) != field.default:
-                raise OptionError(f"--{field.name.replace('_', '-')} needs --enable-double-sparsity")
+                raise OptionError(f"{flag_of(field.name)} needs --enable-double-sparsity")
         if self.ds_heavy_channel_num % 8:  # pages move as whole words
             raise OptionError(f"--ds-heavy-channel-num: {self.ds_heavy_channel_num} is not a multiple of 8")
         if self.page_size & (self.page_size - 1):

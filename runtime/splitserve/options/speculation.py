@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from splitserve.errors import OptionError
 from splitserve.options.parsing import option
+from splitserve.options.values import flag_of
 
 MAX_DRAFT_SLOTS = 64  # a token's ancestors are the bits of one word
 
@@ -39,7 +40,7 @@ class SpeculationOptions:
     def __post_init__(self) -> None:
         algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
         if not self.is_enabled and (given := [name for name, value in vars(self).items() if value]):
-            raise OptionError(f"--{given[0].replace('_', '-')} needs --speculative-algorithm or a draft model")
+            raise OptionError(f"{flag_of(given[0])} needs --speculative-algorithm or a draft model")
         if algorithm in ("EAGLE3", "STANDALONE") and path is None:
             raise OptionError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
         if self.speculative_draft_model_revision and path is None:

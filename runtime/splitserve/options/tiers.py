@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from splitserve.errors import OptionError
 from splitserve.options.parsing import option
+from splitserve.options.values import flag_of
 
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 MAX_PREFETCH_WAIT_S = 20.0  # less than a handoff's receiver waits
@@ -56,7 +57,7 @@ class TierOptions:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name.startswith("hicache") and value != getattr(TierOptions, name) and (needed := self._lacks(name)):
-                raise OptionError(f"--{name.replace('_', '-')} has no effect without {needed}")
+                raise OptionError(f"{flag_of(name)} has no effect without {needed}")
         self.storage_config()
 
     @property

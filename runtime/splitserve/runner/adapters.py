@@ -12,6 +12,7 @@ from splitserve.errors import StartupError
 from splitserve.layers.adapters import AdapterLayout, PackedAdapter, SlotMemory, blocks_for
 from splitserve.layers.context import StepAdapters
 from splitserve.loading.adapters import StoredAdapter, read_adapter
+from splitserve.loading.weights import is_finite
 from splitserve.models.decoder import Decoder
 from splitserve.options.adapters import DEFAULT_MAX_RANK, MAX_RANK, TARGET_MODULES, AdapterOptions, AdapterSource
 from splitserve.runner.memory import GIB, device_memory
@@ -68,7 +69,7 @@ class AdapterReader:
         factors = {name: each.cut(cuts.get(f"{name}.weight")) for name, each in stored.factors.items() if name in held}
         packed = self._layout.pack(factors, self._dtype, pins=self._device.type == "cuda")
         # In a batch, one adapter's weights are multiplied by the others' zeros.
-        if packed.nbytes and not torch.stack(packed.values.aminmax()).isfinite().all():
+        if packed.nbytes and not is_finite(packed.values):
             raise StartupError(f"{path} has values that are not finite in {self._dtype}")
         return Adapter(_digest(stored), packed)
 

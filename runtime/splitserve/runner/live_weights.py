@@ -23,7 +23,7 @@ from splitserve.loading.fingerprint import fingerprint, weight_file_digests
 from splitserve.loading.quantization import Recipe, StoredFormat
 from splitserve.loading.rounding import quantize
 from splitserve.loading.source import ModelSource
-from splitserve.loading.weights import MAX_LOADING_THREADS, check_match, checkpoint_views, open_safetensors
+from splitserve.loading.weights import MAX_LOADING_THREADS, check_match, checkpoint_views, is_finite, open_safetensors
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import decoder_shape
 from splitserve.options import ModelOptions
@@ -198,7 +198,7 @@ class LiveWeights:
             recipe = self._quantization if isinstance(self._places[name], Quantized) else None
             tensor = stored[name] if recipe else stored_share.take(name, stored[name])
             tensor = tensor.to(self._views[name].dtype, copy=True)
-            if not torch.stack(tensor.aminmax()).isfinite().all():
+            if not is_finite(tensor):
                 raise StartupError(f"{name} has values that are not finite in {tensor.dtype}")
             if isinstance(recipe, Recipe):
                 return share.take(

@@ -13,7 +13,7 @@ from splitserve.loading.gguf.blocks import FLOAT_TYPES, unpack
 from splitserve.loading.gguf.header import StoredTensor, read_header
 from splitserve.loading.gguf.settings import ROPE_FACTORS
 from splitserve.loading.quantized_weights import read_shares
-from splitserve.loading.weights import checkpoint_views
+from splitserve.loading.weights import checkpoint_views, is_finite
 from splitserve.models.decoder import Decoder
 from splitserve.progress import tracked
 from splitserve_kernels.quantized import Quantized
@@ -98,6 +98,6 @@ def _read(name: str, tensor: StoredTensor, head_dim: int | None, dtype: torch.dt
         matrix = unpack(rows.view(tensor.shape[0], -1), tensor.type, scale_dtype)
     else:
         raise StartupError(f"{name} has the type {tensor.type.name}, and only matrices may be quantized")
-    if not all(torch.stack(each.aminmax()).isfinite().all() for each in tensors_of(matrix)):
+    if not all(is_finite(each) for each in tensors_of(matrix)):
         raise StartupError(f"{name} has weights or scales that are not finite")
     return matrix
