@@ -20,8 +20,7 @@ from splitserve.loading.quantization import Recipe
 from splitserve.loading.quantized_weights import load_quantized, quantize_while_loading
 from splitserve.loading.rounding import bits_per_weight
 from splitserve.loading.weights import fill_dummy, load_safetensors
-from splitserve.models.blueprint import Blueprint
-from splitserve.models.decoder import Decoder
+from splitserve.models.decoder import Decoder, Family
 from splitserve.models.families import outline_model
 from splitserve.models.headless import drop_head
 from splitserve.options import ModelOptions
@@ -38,7 +37,7 @@ class Checkpoint:
     config: ModelConfig
     tokenizer_files: dict[str, Path]
     weight_files: list[Path] | None  # None for dummy weights
-    family: Callable[[Blueprint], Decoder] | None = None  # in place of the one that config.json names
+    family: Family | None = None  # in place of the one that config.json names
     divide: Callable[[Decoder], None] | None = None  # makes one rank's share of an outline
 
     @classmethod

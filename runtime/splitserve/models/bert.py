@@ -16,8 +16,8 @@ from splitserve.layers.division import Division
 from splitserve.layers.pooling import Dense
 from splitserve.layers.weights import Embedding, LayerNorm, Linear, StackedLinear
 from splitserve.models.blueprint import Blueprint
-from splitserve.models.decoder import Decoder, DecoderShape
-from splitserve.models.headless import Family, drop_head
+from splitserve.models.decoder import Decoder, DecoderShape, Family
+from splitserve.models.headless import drop_head
 
 ROBERTA_TYPES = ("roberta", "xlm-roberta")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -1,6 +1,6 @@
 """The decoder that most families share. Modules are named as in Llama's checkpoints."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -167,6 +167,9 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:
         return self.lm_head(hidden, context, norm=self.norm)
+
+
+Family = Callable[[Blueprint], Decoder]
 
 
 def self_attention(blueprint: Blueprint, shape: DecoderShape, layer: int) -> SelfAttention:

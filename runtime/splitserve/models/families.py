@@ -1,7 +1,5 @@
 """The supported model families, by the architecture that their config.json names."""
 
-from collections.abc import Callable
-
 import torch
 from transformers import PreTrainedConfig
 
@@ -9,10 +7,10 @@ from splitserve.errors import StartupError
 from splitserve.layers.weights import allocate
 from splitserve.models import bert, deepseek, gemma, gpt2, headless, idefics, llama, mixtures, mllama, qwen_vl, t5
 from splitserve.models.blueprint import Blueprint
-from splitserve.models.decoder import Decoder, DecoderShape
+from splitserve.models.decoder import Decoder, DecoderShape, Family
 from splitserve.models.foreign import ForeignDecoder, is_foreign_decoder
 
-FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
+FAMILIES: dict[str, Family] = {
     "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
     "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
     "Gemma2ForCausalLM": gemma.gemma2,
@@ -63,7 +61,7 @@ def outline_model(
     context_length: int,
     dtype: torch.dtype,
     device: torch.device,
-    family: Callable[[Blueprint], Decoder] | None = None,
+    family: Family | None = None,
 ) -> Decoder:
     """The model without memory for its weights, so that layers can be replaced before they take any."""
     family = family or (FAMILIES | POOLING_FAMILIES).get(supported_architecture(config.architectures), ForeignDecoder)

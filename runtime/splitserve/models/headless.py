@@ -1,15 +1,13 @@
 """Decoders that draw no token: bare ones, which embed, and those with a classifier in place of their output layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from torch import nn
 
 from splitserve.layers.pooling import Dense, NoHead
 from splitserve.models.blueprint import Blueprint
-from splitserve.models.decoder import Decoder
-
-Family = Callable[[Blueprint], Decoder]
+from splitserve.models.decoder import Decoder, Family
 
 OTHER_STEMS = {"GPT2LMHeadModel": "GPT2", "Gemma3ForCausalLM": "Gemma3Text", "Gemma3ForConditionalGeneration": "Gemma3"}
 
