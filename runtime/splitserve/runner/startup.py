@@ -12,7 +12,9 @@ from splitserve.distributed.member import Member
 from splitserve.distributed.ranks import Ranks
 from splitserve.errors import StartupError
 from splitserve.loading.checkpoint import Checkpoint
+from splitserve.loading.config import ModelConfig
 from splitserve.loading.fingerprint import fingerprint
+from splitserve.models.decoder import Decoder
 from splitserve.models.dividing import divide_target
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions, TierOptions
@@ -32,9 +34,9 @@ from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.profiler import TorchProfiler
 from splitserve.runner.residence import Residence
 from splitserve.runner.sparsity import Sparsity
-from splitserve.runner.speculation.setup import SpeculationPlan
+from splitserve.runner.speculation.setup import Speculation, SpeculationPlan
 from splitserve.runner.summary import memory_summary
-from splitserve.scheduler.step import Runner
+from splitserve.scheduler.step import Capacity, Runner
 from splitserve.transfer.memory import PageMemory
 
 logger = logging.getLogger(__name__)
@@ -111,30 +113,8 @@ def start_runner(
         raise StartupError(
             f"{device} ran out of memory; lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
         ) from None
-    sizes = (PAGE_LAYOUT_VERSION, options.page_size, *(group.page_bytes for group in runner.capacity.groups))
-    layout = [str(size) for size in sizes]
-    if options.kv_cache_dtype in FP8_TYPES:  # the two have pages of one size
-        layout.append(options.kv_cache_dtype)
-    if runner.capacity.groups[-1].slides:  # a handoff then has only the last window's pages
-        layout.append("sliding")
-    if sparsity:
-        layout.append(sparsity.kv_layout)
-    layout += speculation.kv_layout if speculation else ()
-    info = ModelInfo(
-        model_path=model.model_path,
-        model_type=config.transformers.model_type,
-        architectures=list(config.transformers.architectures or ()),
-        vocab_size=decoder.shape.vocab_size,
-        hidden_size=decoder.shape.width,
-        context_length=config.context_length,
-        eos_token_ids=config.eos_token_ids,
-        model_fingerprint=model_fingerprint,
-        kv_fingerprint=fingerprint([model_fingerprint, *layout]),
-        weight_version=model.weight_version,
-        is_encoder_decoder=isinstance(decoder, EncoderDecoder),
-        pooling=config.pooling.info if config.pooling else None,
-        vision=runner.capacity.vision,
-    )
+    layout = _kv_layout(runner.capacity, options, sparsity, speculation)
+    info = _model_info(model, config, decoder, runner.capacity, model_fingerprint, layout)
     if device.type == "cuda" and ranks.shape.divides_model and not decoder.replays_graphs:
         logger.info("Steps replay no CUDA graph, as none can hold gloo, or the travel of tokens to experts")
     if speculation and ranks.stages.size > 1 and ranks.is_last_stage:
@@ -157,6 +137,47 @@ def start_runner(
         reader,
         residence.saver,
         runner,
+    )
+
+
+def _kv_layout(
+    capacity: Capacity, options: RunnerOptions, sparsity: Sparsity | None, speculation: Speculation | None
+) -> list[str]:
+    """What the KV's fingerprint has besides the model's. Pages move only between engines that agree on all of it."""
+    sizes = (PAGE_LAYOUT_VERSION, options.page_size, *(group.page_bytes for group in capacity.groups))
+    layout = [str(size) for size in sizes]
+    if options.kv_cache_dtype in FP8_TYPES:  # the two have pages of one size
+        layout.append(options.kv_cache_dtype)
+    if capacity.groups[-1].slides:  # a handoff then has only the last window's pages
+        layout.append("sliding")
+    if sparsity:
+        layout.append(sparsity.kv_layout)
+    layout += speculation.kv_layout if speculation else ()
+    return layout
+
+
+def _model_info(
+    options: ModelOptions,
+    config: ModelConfig,
+    decoder: Decoder,
+    capacity: Capacity,
+    model_fingerprint: str,
+    kv_layout: list[str],
+) -> ModelInfo:
+    return ModelInfo(
+        model_path=options.model_path,
+        model_type=config.transformers.model_type,
+        architectures=list(config.transformers.architectures or ()),
+        vocab_size=decoder.shape.vocab_size,
+        hidden_size=decoder.shape.width,
+        context_length=config.context_length,
+        eos_token_ids=config.eos_token_ids,
+        model_fingerprint=model_fingerprint,
+        kv_fingerprint=fingerprint([model_fingerprint, *kv_layout]),
+        weight_version=options.weight_version,
+        is_encoder_decoder=isinstance(decoder, EncoderDecoder),
+        pooling=config.pooling.info if config.pooling else None,
+        vision=capacity.vision,
     )
 
 
