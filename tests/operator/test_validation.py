@@ -27,6 +27,10 @@ def test_what_the_crd_refuses_is_refused_without_a_cluster_too(resource, field):
             {"runtime": {"imagePullSecrets": [{"nam": "a"}]}},
             "imagePullSecrets[0].nam: unknown field; did you mean 'name'?",
         ),
+        (
+            {"model": {"uri": "hf://a/b", "adapters": [{"name": "a", "uri": "hf://a/c", "pined": True}]}},
+            "spec.model.adapters[0].pined: unknown field; did you mean 'pinned'?",
+        ),
         ({"model": "hf://a/b"}, "spec.model: must be a mapping, not 'hf://a/b'"),
         ({"runtime": {"options": {"dtyp": "half"}}}, "options.dtyp: unknown option 'dtyp'; did you mean 'dtype'?"),
         ({"decode": {"options": {"dtype": "int3"}}}, "spec.decode.options.dtype: --dtype: 'int3' is not valid"),

@@ -90,6 +90,12 @@ def _fields_at(path: FieldPath) -> list[str]:
     for step in path:
         if isinstance(step, str):
             annotation = next(field.annotation for field in model.model_fields.values() if field.alias == step)
-            candidates = (annotation, *typing.get_args(annotation))
-            model = next(each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel))
+            model = _model_in(annotation)
     return [field.alias for field in model.model_fields.values()]
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """It may be wrapped more than once, as in an optional list."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
