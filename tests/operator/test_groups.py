@@ -20,6 +20,7 @@ from splitserve.options import ServeOptions, from_namespace
 from splitserve.protocol.report import Load
 from splitserve_operator.inspection.status import describe_service
 from splitserve_operator.manifests import label_of, name_of, timestamp
+from splitserve_operator.objects.groups import topology_key_of
 from splitserve_operator.planning.actions import Create, Delete
 from splitserve_operator.planning.observed import Refused
 from splitserve_operator.planning.plan import plan
@@ -223,6 +224,13 @@ def test_a_groups_pods_stay_in_one_domain_beside_the_users_own_terms_and_are_adm
         assert pod["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "2"
     (lone,) = cluster.pods("prefill")
     assert ("affinity" in lone["spec"], "pod-group" in str(lone["metadata"])) == (False, False)
+
+
+@pytest.mark.parametrize("theirs", [None, {"requiredDuringSchedulingIgnoredDuringExecution": None}])
+def test_a_null_in_the_users_affinity_counts_as_no_terms(theirs):
+    decode = PAIR | {"pod": {"affinity": {"podAffinity": theirs}}}
+    cluster = running(service_resource(prefill=None, decode=decode, scheduling=RACK))
+    assert [topology_key_of(pod) for pod in cluster.of_kind("Pod")] == ["example.com/rack"] * 2
 
 
 def test_the_budget_allows_one_pod_less_than_all_and_follows_the_count_while_the_service_stays_ready():

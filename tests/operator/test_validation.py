@@ -49,6 +49,11 @@ def test_what_the_crd_refuses_is_refused_without_a_cluster_too(resource, field):
         ({"decode": {"pod": {"env": [{"name": "A", "value": 1}]}}}, "env[0].value: must be a string"),
         ({"decode": {"pod": {"env": [{"name": "A", "vaule": "1"}]}}}, "env[0].vaule: unknown field; did you mean"),
         ({"decode": {"pod": {"resources": {"limits": {"memory": "4GB"}}}}}, "limits.memory: '4GB' is not a quantity"),
+        ({"decode": {"pod": {"affinity": {"podAffinity": []}}}}, "affinity.podAffinity: must be a mapping, not []"),
+        (
+            {"decode": {"pod": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {}}}}}},
+            "podAffinity.requiredDuringSchedulingIgnoredDuringExecution: must be a list, not {}",
+        ),
         ({"router": {"pod": {"volumes": [{"name": "a", "nfs": {}}]}}}, "spec.router.pod.volumes[0].nfs: must be"),
     ],
 )

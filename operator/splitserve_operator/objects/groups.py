@@ -6,6 +6,7 @@ Node 0 is the leader, and is named as a lone pod would be. The others follow it,
 from splitserve.protocol.service import FOLLOWER_LABEL, SERVICE_LABEL
 from splitserve_operator.manifests import GROUP, KUEUE_GROUP, Manifest, dig, label_of, name_of
 from splitserve_operator.objects.service import Service, part_name
+from splitserve_operator.resource.pods import REQUIRED_TERMS
 
 GROUP_LABEL = f"{GROUP}/group"  # the leader's name
 GROUP_SIZE_LABEL = f"{GROUP}/group-size"
@@ -15,7 +16,6 @@ QUEUE_LABEL = f"{KUEUE_GROUP}/queue-name"
 IS_LEADER = {"key": FOLLOWER_LABEL, "operator": "DoesNotExist"}
 RENDEZVOUS_PORT = 30002
 _RENDEZVOUS = "rendezvous"
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def size_label(manifest: Manifest | None, label: str) -> int:
@@ -44,7 +44,9 @@ def join_group(pod: Manifest, leader_name: str, topology_key: str | None) -> Non
         metadata["labels"][FOLLOWER_LABEL] = "true"
     if topology_key:
         term = {"topologyKey": topology_key, "labelSelector": {"matchLabels": {GROUP_LABEL: leader_name}}}
-        spec.setdefault("affinity", {}).setdefault("podAffinity", {}).setdefault(_REQUIRED, []).append(term)
+        theirs = dig(spec, "affinity", "podAffinity", default={})
+        terms = [*dig(theirs, REQUIRED_TERMS, default=[]), term]
+        spec.setdefault("affinity", {})["podAffinity"] = theirs | {REQUIRED_TERMS: terms}
     if label_of(pod, QUEUE_LABEL):
         metadata["labels"][f"{KUEUE_GROUP}/pod-group-name"] = leader_name
         metadata["annotations"] |= {
@@ -55,15 +57,15 @@ def join_group(pod: Manifest, leader_name: str, topology_key: str | None) -> Non
 
 
 def topology_key_of(pod: Manifest) -> str | None:
-    terms = dig(pod, "spec", "affinity", "podAffinity", _REQUIRED, default=[])
+    terms = dig(pod, "spec", "affinity", "podAffinity", REQUIRED_TERMS, default=[])
     return next((term["topologyKey"] for term in terms if _is_own_term(term)), None)
 
 
 def users_affinity(pod: Manifest) -> Manifest:
     """Without the term that keeps its group together, in a form that is good only for comparing."""
     affinity = dig(pod, "spec", "affinity", default={})
-    terms = [term for term in dig(affinity, "podAffinity", _REQUIRED, default=[]) if not _is_own_term(term)]
-    return dict(affinity, podAffinity=dig(affinity, "podAffinity", default={}) | {_REQUIRED: terms})
+    terms = [term for term in dig(affinity, "podAffinity", REQUIRED_TERMS, default=[]) if not _is_own_term(term)]
+    return dict(affinity, podAffinity=dig(affinity, "podAffinity", default={}) | {REQUIRED_TERMS: terms})
 
 
 def _is_own_term(term: Manifest) -> bool:

@@ -6,6 +6,7 @@ from splitserve_operator.manifests import GROUP
 from splitserve_operator.resource.schema import Opaque, Schema, Text, cel
 
 RESERVED_KEY_ADVICE = f"keys under {GROUP}/ belong to the operator"
+REQUIRED_TERMS = "requiredDuringSchedulingIgnoredDuringExecution"  # of an affinity
 
 
 class Resources(Schema):

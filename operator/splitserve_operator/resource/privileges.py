@@ -5,7 +5,7 @@ from typing import Any
 
 from splitserve_operator.manifests import CONTAINER, Manifest, dig
 from splitserve_operator.resource.errors import FieldPath, InvalidResource, refuse_unknown_fields
-from splitserve_operator.resource.pods import PodOverrides
+from splitserve_operator.resource.pods import REQUIRED_TERMS, PodOverrides
 from splitserve_operator.settings import Settings
 
 _QUANTITY_PATTERN = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
@@ -67,6 +67,7 @@ def check_pod(pod: PodOverrides, path: FieldPath, namespace: str, settings: Sett
         require(settings, "host-network", (*path, "hostNetwork"))
     if pod.service_account_name:
         require(settings, f"service-account={namespace}/{pod.service_account_name}", (*path, "serviceAccountName"))
+    _check_pod_affinity(dig(pod.affinity, "podAffinity", default={}), (*path, "affinity", "podAffinity"))
     _check_patch(pod.patch, (*path, "patch"))
 
 
@@ -83,6 +84,12 @@ def check_host_path(host_path: str, path: FieldPath, settings: Settings) -> None
             f"{host_path} is not under an allowed host path ({allowed}); "
             "add it to the operator chart's allowedHostPaths (--allow-host-path)",
         )
+
+
+def _check_pod_affinity(affinity: Any, path: FieldPath) -> None:
+    """A group's own term is added to it, before the API server has seen it."""
+    _expect(dict, affinity, path)
+    _expect(list, dig(affinity, REQUIRED_TERMS, default=[]), (*path, REQUIRED_TERMS))
 
 
 def _check_patch(patch: Manifest, path: FieldPath) -> None:
