@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from kubernetes.utils import parse_quantity
 
 from splitserve_operator.manifests import Manifest, dig, name_of
+from splitserve_operator.objects.pod_sets import intent_of
 from splitserve_operator.objects.router import router_objects
 from splitserve_operator.objects.service import Service
-from splitserve_operator.objects.workers import GPU_RESOURCE, intent_of, worker_template
+from splitserve_operator.objects.worker_template import GPU_RESOURCE, worker_template
 from splitserve_operator.resource.spec import WORKER_ROLES, WorkerRole
 from splitserve_operator.resource.validation import checked_spec
 from splitserve_operator.settings import Settings

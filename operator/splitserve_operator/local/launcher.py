@@ -17,7 +17,8 @@ from splitserve_operator.objects.groups import GROUP_LABEL, NODE_RANK_LABEL
 from splitserve_operator.objects.router import state_in
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.template import THREAD_COUNT_VARIABLES
-from splitserve_operator.objects.workers import SLOT_LABEL, adapter_sources
+from splitserve_operator.objects.worker_template import adapter_sources
+from splitserve_operator.objects.workers import SLOT_LABEL
 from splitserve_operator.resource.options import PATH_OPTIONS, router_options
 from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 

@@ -4,8 +4,9 @@ The operator does not ask by itself, since it would then call any address that a
 """
 
 from splitserve_operator.manifests import KUEUE_GROUP, Manifest, digest
+from splitserve_operator.objects.pod_sets import revision_of
 from splitserve_operator.objects.service import Service, labels_for, part_name
-from splitserve_operator.objects.workers import revision_of, worker_template
+from splitserve_operator.objects.worker_template import worker_template
 from splitserve_operator.resource.options import role_options
 from splitserve_operator.resource.spec import Located
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from splitserve.options.adapters import AdapterSource
+from splitserve_operator.objects.pod_sets import revision_of
 from splitserve_operator.objects.service import Service
-from splitserve_operator.objects.workers import adapter_sources, revision_of
+from splitserve_operator.objects.worker_template import adapter_sources
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem
 from splitserve_operator.planning.rollout import Rollout

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from splitserve.protocol.service import ROLE_LABEL, ServiceState
 from splitserve_operator.manifests import Manifest, dig, is_terminating, label_of, name_of
 from splitserve_operator.objects.guards import workers_budget
+from splitserve_operator.objects.pod_sets import revision_of
 from splitserve_operator.objects.router import state_in, state_map
 from splitserve_operator.objects.service import Service, secret_name
-from splitserve_operator.objects.workers import revision_of
 from splitserve_operator.planning.actions import Action, Apply
 from splitserve_operator.planning.adapters import declared_adapters
 from splitserve_operator.planning.drift import converge

@@ -5,9 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from splitserve.protocol.service import ROLE_LABEL
 from splitserve_operator.manifests import Manifest, container_status, dig, is_terminating, label_of, name_of
+from splitserve_operator.objects.pod_sets import (
+    commits_of,
+    controller_revision,
+    declared_replicas,
+    pod_set,
+    revision_of,
+)
 from splitserve_operator.objects.resolver import RESOLVER, resolver_pod
 from splitserve_operator.objects.service import Service
-from splitserve_operator.objects.workers import commits_of, controller_revision, declared_replicas, pod_set, revision_of
 from splitserve_operator.planning.actions import Action, Apply, Create, Delete
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem, diagnose
