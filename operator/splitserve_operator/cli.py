@@ -35,6 +35,12 @@ Allowed = Annotated[
 ]
 
 
+def _settings(
+    runtime_image: str, accelerator: Accelerator, host_paths: list[str] | None, allowed: list[str] | None
+) -> Settings:
+    return Settings(runtime_image, accelerator.value, tuple(host_paths or ()), tuple(allowed or ()))
+
+
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
         print(__version__)
@@ -113,7 +119,7 @@ def render(
     from splitserve_operator.local.render import render
     from splitserve_operator.resource.files import read_services
 
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
+    settings = _settings(runtime_image, accelerator, allowed_host_paths, allowed)
     sys.stdout.write(render(read_services(file, settings), settings))
 
 
@@ -132,7 +138,7 @@ def plan(
 
     if file == old_file == "-":
         raise StartupError("only one of --file and --from can be standard input")
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
+    settings = _settings(runtime_image, accelerator, allowed_host_paths, allowed)
     old = read_services(old_file, settings, may_be_empty=True)
     sys.stdout.write(preview(old, read_services(file, settings, may_be_empty=bool(old)), settings))
 
@@ -186,7 +192,7 @@ def operator(
     """Run the Kubernetes operator."""
     from splitserve_operator.controller.process import ProcessOptions, run_operator
 
-    settings = Settings(runtime_image, accelerator.value, tuple(allowed_host_paths or ()), tuple(allowed or ()))
+    settings = _settings(runtime_image, accelerator, allowed_host_paths, allowed)
     run_operator(
         settings, ProcessOptions(lease_namespace, tuple(namespaces or ()), resync_seconds, health_url, metrics_port)
     )

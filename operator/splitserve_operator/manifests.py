@@ -56,6 +56,15 @@ def condition_of(manifest: Manifest, condition_type: str) -> Manifest:
     return next((condition for condition in conditions if condition["type"] == condition_type), {})
 
 
+def has_condition(manifest: Manifest, condition_type: str) -> bool:
+    """Whether it is there, and true."""
+    return condition_of(manifest, condition_type).get("status") == "True"
+
+
+def has_ended(pod: Manifest) -> bool:
+    return dig(pod, "status", "phase") in ("Failed", "Succeeded")
+
+
 def container_status(pod: Manifest) -> Manifest:
     statuses = dig(pod, "status", "containerStatuses", default=[])
     return next((status for status in statuses if status["name"] == CONTAINER), {})

@@ -70,9 +70,7 @@ class WorkQueue:
 
     async def work(self) -> None:
         while True:
-            while (
-                key := min(self._wanted.keys() - self._started_s.keys(), key=self._due_s.__getitem__, default=None)
-            ) is None:
+            while (key := self._most_due()) is None:
                 self._has_work.clear()
                 await self._has_work.wait()
             del self._due_s[key]
@@ -87,6 +85,10 @@ class WorkQueue:
                 self.add(key, cause)
             elif delay_s is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay_s, self._wake, key, cause)
+
+    def _most_due(self) -> Key | None:
+        """Of the keys that no worker is at."""
+        return min(self._wanted.keys() - self._started_s.keys(), key=self._due_s.__getitem__, default=None)
 
     def _wake(self, key: Key, cause: Cause) -> None:
         del self._timers[key]

@@ -6,7 +6,7 @@ from splitserve.errors import StartupError
 from splitserve.protocol.service import DP_RANK_LABEL, REVISION_LABEL, ROLE_LABEL
 from splitserve_operator.controller.api import Api
 from splitserve_operator.controller.observe import events_that_explain, list_parts
-from splitserve_operator.manifests import Manifest, condition_of, dig, is_terminating, label_of, name_of
+from splitserve_operator.manifests import Manifest, condition_of, dig, has_condition, is_terminating, label_of, name_of
 from splitserve_operator.objects.groups import DP_SIZE_LABEL, GROUP_SIZE_LABEL, NODE_RANK_LABEL, size_label
 from splitserve_operator.planning.problems import diagnose
 from splitserve_operator.planning.workers import number_label
@@ -25,7 +25,7 @@ def is_current(resource: Manifest) -> bool:
 
 
 def is_ready(resource: Manifest) -> bool:
-    return is_current(resource) and condition_of(resource, "Ready").get("status") == "True"
+    return is_current(resource) and has_condition(resource, "Ready")
 
 
 def read_status(api: Api, resource: Manifest) -> str:
@@ -63,7 +63,7 @@ def _row(pod: Manifest, events: Sequence[Manifest]) -> tuple[str, ...]:
     elif problem := diagnose(pod, events):
         state = f"{problem.reason}: {problem.message.removeprefix(f'pod {name_of(pod)} ')}"
     else:
-        state = "ready" if condition_of(pod, "Ready").get("status") == "True" else "starting"
+        state = "ready" if has_condition(pod, "Ready") else "starting"
     role, rank, revision = (label_of(pod, label) or "-" for label in (ROLE_LABEL, DP_RANK_LABEL, REVISION_LABEL))
     if (dp_size := size_label(pod, DP_SIZE_LABEL)) > 1:
         rank += f"-{number_label(pod, DP_RANK_LABEL) + dp_size - 1}"

@@ -7,12 +7,7 @@ from typing import Any
 from splitserve.options import ServeOptions, from_mapping, to_argv
 from splitserve.options.adapters import AdapterSource
 from splitserve_operator.manifests import GROUP, Manifest
-from splitserve_operator.objects.groups import (
-    DP_SIZE_LABEL,
-    GROUP_SIZE_LABEL,
-    QUEUE_LABEL,
-    RENDEZVOUS_PORT,
-)
+from splitserve_operator.objects.groups import DP_SIZE_LABEL, GROUP_SIZE_LABEL, QUEUE_LABEL, RENDEZVOUS_PORT
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.service import Service
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template

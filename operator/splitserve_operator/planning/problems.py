@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from splitserve.credentials import hide_credentials
-from splitserve_operator.manifests import Manifest, condition_of, container_status, dig, name_of, seconds_since
+from splitserve_operator.manifests import (
+    Manifest,
+    condition_of,
+    container_status,
+    dig,
+    has_condition,
+    name_of,
+    seconds_since,
+)
 from splitserve_operator.resource.schema import seconds_of
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -26,7 +34,7 @@ class Problem:
 
 def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
     """None for a pod that serves or is simply starting."""
-    if condition_of(pod, "Ready").get("status") == "True":
+    if has_condition(pod, "Ready"):
         return None
     name, status = name_of(pod), pod.get("status", {})
     container = _container_to_blame(pod)
@@ -36,8 +44,7 @@ def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
     if status.get("phase") == "Failed" and status.get("reason"):
         return Problem("PodFailed", f"pod {name} failed ({status['reason']}): {status.get('message', '')}")
     if scheduling.get("reason") == "Unschedulable":
-        cause = scheduling.get("message", "").partition(" preemption:")[0]
-        return Problem("Unschedulable", f"pod {name} fits on no node: {cause}", _PATIENCE_S)
+        return Problem("Unschedulable", f"pod {name} fits on no node: {why_unschedulable(scheduling)}", _PATIENCE_S)
     if scheduling.get("reason") == "SchedulingGated":
         gates = ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", []))
         return Problem("Queued", f"pod {name} waits to be admitted by {gates}")
@@ -59,15 +66,18 @@ def diagnose(pod: Manifest, events: Sequence[Manifest]) -> Problem | None:
 
 def overdue(pod: Manifest, deadline: str, now: datetime) -> Problem | None:
     """For a pod that has had a node, and has not been ready, for that long."""
-    scheduled, ready = condition_of(pod, "PodScheduled"), condition_of(pod, "Ready")
-    if scheduled.get("status") != "True" or ready.get("status") == "True":
+    if not has_condition(pod, "PodScheduled") or has_condition(pod, "Ready"):
         return None
-    if seconds_since(max(dig(each, "lastTransitionTime", default="") for each in (scheduled, ready)), now) < seconds_of(
-        deadline
-    ):
+    since = max(dig(condition_of(pod, each), "lastTransitionTime", default="") for each in ("PodScheduled", "Ready"))
+    if seconds_since(since, now) < seconds_of(deadline):
         return None
     advice = "its log shows how far it is; if it only needs longer, raise spec.rollout.progressDeadline"
     return Problem("ProgressDeadlineExceeded", f"pod {name_of(pod)} is not ready after {deadline}; {advice}", 0)
+
+
+def why_unschedulable(condition: Manifest) -> str:
+    """The scheduler's message, without its account of what preempting other pods would do."""
+    return str(condition.get("message", "")).partition(" preemption:")[0]
 
 
 def _container_to_blame(pod: Manifest) -> Manifest:
@@ -81,11 +91,7 @@ def _container_to_blame(pod: Manifest) -> Manifest:
 def _is_node_lost(pod: Manifest) -> bool:
     """Only the node controller marks a pod as not ready without a word about its containers."""
     ready = condition_of(pod, "Ready")
-    return (
-        ready.get("status") == "False"
-        and not ready.get("reason")
-        and condition_of(pod, "ContainersReady").get("status") == "True"
-    )
+    return ready.get("status") == "False" and not ready.get("reason") and has_condition(pod, "ContainersReady")
 
 
 def _crash(pod_name: str, ended: Manifest, patience_s: float) -> Problem:

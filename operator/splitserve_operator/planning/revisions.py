@@ -58,6 +58,8 @@ class _Pin:
 
 
 class Revisions:
+    """What a valid spec asks of the PodSets and their ControllerRevisions. `Rollout` then moves the pods."""
+
     def __init__(self, service: Service, observed: Observed, rollouts: Mapping[WorkerRole, Rollout]) -> None:
         self._service = service
         self._observed = observed

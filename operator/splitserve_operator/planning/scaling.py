@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import datetime
 
-from splitserve_operator.manifests import Manifest, condition_of, seconds_since
+from splitserve_operator.manifests import Manifest, condition_of, has_condition, seconds_since
 from splitserve_operator.planning.actions import Scale
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.reports import Demand
@@ -53,9 +53,8 @@ def is_idle(resource: Manifest, rule: IdleSpec | None, observed: Observed, *, wa
     if was_idle or reports.failure or not reports.latest:
         silence_s = (observed.now - (reports.failing_since or observed.now)).total_seconds()
         return was_idle and silence_s < SILENCE_PATIENCE_S
-    ready = condition_of(resource, "Ready")
     return (
-        ready.get("status") == "True"
-        and seconds_since(ready["lastTransitionTime"], observed.now) >= after_s
+        has_condition(resource, "Ready")
+        and seconds_since(condition_of(resource, "Ready")["lastTransitionTime"], observed.now) >= after_s
         and all(report.uptime_s >= after_s for report in reports.latest)
     )

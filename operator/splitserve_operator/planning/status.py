@@ -9,6 +9,8 @@ from splitserve_operator.manifests import (
     Manifest,
     condition_of,
     dig,
+    has_condition,
+    has_ended,
     is_terminating,
     label_of,
     name_of,
@@ -17,6 +19,7 @@ from splitserve_operator.manifests import (
 )
 from splitserve_operator.objects.router import ROUTER, service_url
 from splitserve_operator.objects.service import part_name
+from splitserve_operator.objects.template import HTTP_PORT
 from splitserve_operator.planning.adapters import adapter_problems
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem, diagnose
@@ -113,11 +116,12 @@ def _problems(observed: Observed, findings: Findings, deployment: Manifest) -> I
     for pod in observed.of_kind("Pod"):
         is_router = label_of(pod, ROLE_LABEL) == ROUTER
         # A Deployment replaces a failed pod and leaves it lying there.
-        is_live = not is_terminating(pod) and dig(pod, "status", "phase") not in ("Failed", "Succeeded")
+        is_live = not (is_terminating(pod) or has_ended(pod))
         if is_router and is_live and (trouble := diagnose(pod, observed.of_kind("Event"))):
             yield trouble
-    if (failure := condition_of(deployment, "ReplicaFailure")).get("status") == "True":
-        yield Problem("Refused", f"the router's pods cannot be created: {failure.get('message')}", 0)
+    if has_condition(deployment, "ReplicaFailure"):
+        cause = condition_of(deployment, "ReplicaFailure").get("message")
+        yield Problem("Refused", f"the router's pods cannot be created: {cause}", 0)
     if findings.other_problem:
         yield findings.other_problem
     yield from adapter_problems(observed, rollouts)
@@ -127,7 +131,7 @@ def _problems(observed: Observed, findings: Findings, deployment: Manifest) -> I
         and not observed.reports.latest
         and _is_rolled_out(deployment)
     ):
-        advice = "let the operator's pods reach port 30000 of the routers"
+        advice = f"let the operator's pods reach port {HTTP_PORT} of the routers"
         yield Problem("RouterUnreachable", f"{observed.reports.failure}; {advice}", _ROUTER_PATIENCE_S)
 
     yield from findings.trial.problems()

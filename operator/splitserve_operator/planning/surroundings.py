@@ -50,11 +50,10 @@ def _serving_image(service: Service, observed: Observed) -> str:
 def missing_api(service: Service, observed: Observed) -> Problem | None:
     """The rest of the service is made all the same."""
     spec = service.spec
+    wants_monitors = spec.monitoring and spec.monitoring.pod_monitor
     needs = {
         OPTIONAL_API_VERSIONS["HTTPRoute"]: spec.network.gateway_ref and "network.gatewayRef",
-        OPTIONAL_API_VERSIONS["PodMonitor"]: spec.monitoring
-        and spec.monitoring.pod_monitor
-        and "monitoring.podMonitor",
+        OPTIONAL_API_VERSIONS["PodMonitor"]: wants_monitors and "monitoring.podMonitor",
         KUEUE_GROUP: spec.scheduling.queue and "scheduling.queue",
     }
     for api, field in needs.items():

@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 
 from splitserve.protocol.report import RouterReport
 from splitserve.protocol.service import Trial as RouterTrial
-from splitserve_operator.manifests import dig, digest, seconds_since, timestamp
+from splitserve_operator.manifests import digest, seconds_since, timestamp
+from splitserve_operator.objects.pod_sets import commits_of
 from splitserve_operator.planning.observed import Observed
 from splitserve_operator.planning.problems import Problem
 from splitserve_operator.planning.rollout import Rollout
@@ -70,14 +71,15 @@ class Trial:
         for rollout in self._rollouts:
             shares = self._shares(rollout)
             for revision in sorted({rollout.requested, *rollout.revisions}):
+                commits = commits_of(rollout.revisions.get(revision))
                 yield RevisionStatus(
                     role=rollout.role,
                     revision=revision,
                     phase=self.phases.get(revision, "Untested"),
                     ready_replicas=rollout.num_ready(revision),
                     traffic_percent=round(shares.get(revision, 0)),
-                    commit=dig(rollout.revisions.get(revision), "data", "commit"),
-                    draft_commit=dig(rollout.revisions.get(revision), "data", "draftCommit"),
+                    commit=commits.get("model"),
+                    draft_commit=commits.get("model.draft"),
                 )
 
     def _advance(self) -> tuple[dict[str, Phase], CanaryStatus | None]:

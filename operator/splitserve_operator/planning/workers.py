@@ -10,7 +10,15 @@ from decimal import Decimal
 from kubernetes.utils import parse_quantity
 
 from splitserve.protocol.service import REVISION_LABEL
-from splitserve_operator.manifests import Manifest, condition_of, dig, label_of, name_of, seconds_since
+from splitserve_operator.manifests import (
+    Manifest,
+    condition_of,
+    has_condition,
+    has_ended,
+    label_of,
+    name_of,
+    seconds_since,
+)
 from splitserve_operator.objects.groups import (
     GROUP_LABEL,
     GROUP_SIZE_LABEL,
@@ -21,7 +29,7 @@ from splitserve_operator.objects.groups import (
 )
 from splitserve_operator.objects.workers import INCARNATION_LABEL, SLOT_LABEL
 from splitserve_operator.planning.actions import Action, Delete
-from splitserve_operator.planning.problems import Problem
+from splitserve_operator.planning.problems import Problem, why_unschedulable
 
 # What the rest of a group shows when one of its pods is in any other trouble.
 _ECHOES = ("Crashed", "ProgressDeadlineExceeded")
@@ -63,15 +71,15 @@ class Worker:
     @property
     def is_dead(self) -> bool:
         """The kubelet restarts a container that crashed, but never a pod that it evicted or refused."""
-        return any(dig(pod, "status", "phase") in ("Failed", "Succeeded") for pod in self.pods)
+        return any(map(has_ended, self.pods))
 
     @property
     def is_ready(self) -> bool:
-        return self.is_whole and not self.is_dead and all(_is_true(pod, "Ready") for pod in self.pods)
+        return self.is_whole and not self.is_dead and all(has_condition(pod, "Ready") for pod in self.pods)
 
     @property
     def num_placed(self) -> int:
-        return sum(_is_true(pod, "PodScheduled") for pod in self.pods)
+        return sum(has_condition(pod, "PodScheduled") for pod in self.pods)
 
     @property
     def is_scheduled(self) -> bool:
@@ -110,7 +118,7 @@ class Worker:
 
     def would_fit_for(self, others: Iterable["Worker"]) -> bool:
         """Whether the places that `others` hold would do for all its pods that have none."""
-        messages = " ".join(each.get("message", "").partition(" preemption:")[0] for each in self._refusals())
+        messages = " ".join(map(why_unschedulable, self._refusals()))
         scarce = set(re.findall(r"Insufficient ([\w./-]*\w)", messages))
         return bool(scarce) and self.size - self.num_placed <= sum(
             other.num_placed * _num_fitting(self.pods[0], other.pods[0], scarce) for other in others
@@ -136,10 +144,6 @@ def number_label(pod: Manifest, label: str) -> int:
     """-1 for a label that someone removed or overwrote."""
     text = label_of(pod, label)
     return int(text) if text.isdecimal() else -1
-
-
-def _is_true(pod: Manifest, condition_type: str) -> bool:
-    return condition_of(pod, condition_type).get("status") == "True"
 
 
 def _num_fitting(pod: Manifest, other: Manifest, scarce: set[str]) -> int:
