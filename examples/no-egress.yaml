@@ -1,4 +1,5 @@
 # A cluster with no way out: the image comes from a private registry, and the weights from an S3 server with a private CA.
+# It needs a ReadWriteMany claim `weights`, the pull secret `registry`, the TLS Secret `inside-tls`, and this one:
 #   kubectl create secret generic models --from-file=ca.crt --from-literal=AWS_ENDPOINT_URL=https://s3.example.com \
 #     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 apiVersion: splitserve.dev/v1alpha1
