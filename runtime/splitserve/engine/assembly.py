@@ -66,9 +66,8 @@ class Upkeep:
 def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple[Callable[[], NoReturn], int | None]:
     """What the process is to run, and the engine's TCP port. Mistakes that are quick to find come before the model."""
     options, engine = launch.options, member.place.engine if member else 0
-    start = partial(
-        start_runner, options.model, options.runner, options.scheduler, options.adapters, options.speculation
-    )
+    groups = options.model, options.runner, options.scheduler, options.adapters, options.speculation
+    start = partial(start_runner, *groups, tiers=options.tiers)
     if member and member.rank != options.parallel.leader_of(engine):
         from splitserve.runner.ranks.startup import follow
 

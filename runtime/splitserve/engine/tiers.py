@@ -45,8 +45,6 @@ def make_tiers(
     if not options.enable_hierarchical_cache:
         return Tiers()
     capacity = started.runner.capacity
-    if not capacity.skips_prefixes:
-        refuse_pairs({Kind.READS_EVERY_TOKEN, *features_in(options)})
     if capacity.groups[-1].slides:  # a draft's layers can make it so, which the model's own kinds do not show
         refuse_pairs({Kind.HYBRID, *features_in(options)})
     page_bytes, block_pages = sum(each.page_bytes for each in capacity.groups), pages_per_block(cache.page_size)
