@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 RANK_BLOCK = 16  # an adapter's rank is padded to a multiple of this
@@ -50,6 +51,15 @@ class Entries:
 
     def __len__(self) -> int:
         return self.rows.shape[0]
+
+    def of_tokens(self) -> Tensor:
+        """[token]: its entry. Padding gets one past the last."""
+        tokens = torch.arange(self.num_tokens, dtype=torch.int32, device=self.rows.device)
+        return torch.searchsorted(self.token_starts[1:], tokens, right=True)
+
+    def rows_of_tokens(self) -> Tensor:
+        """[token]: its entry's row. Padding gets the last entry's."""
+        return self.rows.index_select(0, self.of_tokens().clamp_(max=len(self) - 1))
 
 
 @dataclass(frozen=True)

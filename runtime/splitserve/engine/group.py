@@ -14,6 +14,7 @@ from splitserve.distributed.wire import Address
 from splitserve.engine.process import EngineProcess, describe_exit
 from splitserve.errors import OptionError, StartupError
 from splitserve.options import ServeOptions
+from splitserve.options.values import flag_of
 from splitserve.protocol.endpoints import tcp_endpoint
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.version import __version__
@@ -163,5 +164,5 @@ def shared_settings(options: ServeOptions) -> dict[str, Any]:
     """As text, by the names that users know."""
     values = {name: value for group in SHARED_GROUPS for name, value in vars(getattr(options, group)).items()}
     values["replica_slot"] = options.cluster.replica_slot
-    flags = {"--" + name.replace("_", "-"): value for name, value in values.items() if name not in OWN_TO_A_NODE}
+    flags = {flag_of(name): value for name, value in values.items() if name not in OWN_TO_A_NODE}
     return {name: msgspec.json.encode(value).decode() for name, value in {"the release": __version__, **flags}.items()}

@@ -24,8 +24,7 @@ class AnswerPlan:
     def __init__(self, kernels: Kernels, group: GroupBatch) -> None:
         assert group.prompt_lengths is not None
         entries, positions, page_size = group.batch.entries, group.batch.positions, group.page_size
-        tokens = torch.arange(entries.num_tokens, dtype=torch.int32, device=positions.device)
-        owners = torch.searchsorted(entries.token_starts[1:], tokens, right=True)
+        owners = entries.of_tokens()
         rows = entries.rows[owners.clamp(max=len(entries) - 1)]
         prompt_lengths, is_real = group.prompt_lengths[rows], owners < len(entries)
         is_read = is_real & (positions + 1 >= prompt_lengths)

@@ -150,7 +150,8 @@ def to_argv(root: type[Any], values: Mapping[str, Any]) -> list[str]:
 
 def describe(field: dataclasses.Field[Any]) -> str:
     """An option's help text, with its default."""
-    has_default = field.default != () and not any(field.default is no for no in (None, False, dataclasses.MISSING))
+    is_unset = any(field.default is no for no in (None, False, dataclasses.MISSING))
+    has_default = not is_unset and field.default not in ((), "")
     return str(field.metadata["help"]) + (f" Default: {field.default}." if has_default else "")
 
 

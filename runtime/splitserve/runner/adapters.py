@@ -115,9 +115,7 @@ class RowAdapters:
         entry_slots = torch.where(batch.lengths > 0, self.row_slots.index_select(0, entries.rows), NO_SLOT)
         if not entries.max_prefills and entries.num_tokens == len(entries):
             return StepAdapters(self.weights, entry_slots, entry_slots)
-        tokens = torch.arange(entries.num_tokens, dtype=torch.int32, device=entry_slots.device)
-        places = torch.searchsorted(entries.token_starts, tokens, right=True)  # padding comes after the last entry
-        token_slots = nn.functional.pad(entry_slots, (1, 1), value=NO_SLOT).index_select(0, places)
+        token_slots = nn.functional.pad(entry_slots, (0, 1), value=NO_SLOT).index_select(0, entries.of_tokens())
         return StepAdapters(self.weights, token_slots, entry_slots)
 
 

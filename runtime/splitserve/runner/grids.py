@@ -31,10 +31,7 @@ class RowGrids:
         self._table.index_copy_(0, rows, upload(table, self._table.device))
 
     def rotation(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        entries, indices = batch.entries, batch.positions
-        tokens = torch.arange(entries.num_tokens, dtype=torch.int32, device=indices.device)
-        owners = torch.searchsorted(entries.token_starts[1:], tokens, right=True).clamp_(max=len(entries) - 1)
-        pictures = self._table.index_select(0, entries.rows.index_select(0, owners))
+        pictures, indices = self._table.index_select(0, batch.entries.rows_of_tokens()), batch.positions
         starts, sizes, widths, savings = pictures.unbind(1)  # [token, picture]
         offsets = indices[:, None] - starts
         is_after = offsets >= sizes

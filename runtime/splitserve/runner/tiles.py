@@ -66,9 +66,7 @@ class RowTiles:
         Tokens before the first see every picture, blank tiles included, as they do in transformers.
         """
         entries, (marks, run_starts, tile_counts) = batch.entries, self._table
-        tokens = torch.arange(entries.num_tokens, dtype=torch.int32, device=marks.device)
-        owners = torch.searchsorted(entries.token_starts[1:], tokens, right=True).clamp_(max=len(entries) - 1)
-        rows = entries.rows.index_select(0, owners).long()
+        rows = entries.rows_of_tokens().long()
         num_passed = (marks.index_select(0, rows) <= batch.positions[:, None]).sum(1)
         is_before = num_passed == 0
         sights = Sights(

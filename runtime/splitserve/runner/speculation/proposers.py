@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from splitserve.layers.attention import CachingLayer
+from splitserve.layers.attention import caching_layers
 from splitserve.layers.context import StepContext
 from splitserve.models.decoder import Decoder
 from splitserve.models.draft_heads import DraftHead
@@ -148,7 +148,7 @@ class ModelProposer(Proposer):
 
     def _context(self, forward: Forward, batch: Batch) -> StepContext:
         caches = forward.pool.caches
-        own = {caches[layer].group for layer in _caching_layers(self.model)}
+        own = {caches[layer].group for layer in caching_layers(self.model)}
         groups = tuple(forward.plan_attention(batch, each) if each in own else None for each in range(max(own) + 1))
         return StepContext(forward.kernels, batch, groups, caches)
 
@@ -191,11 +191,7 @@ class HeadProposer(ModelProposer):
 
     def follow_step(self, computed: Computed, rows: Rows) -> None:
         batch = computed.context.batch
-        owners = batch.entries.rows
-        if batch.entries.max_prefills:
-            tokens = torch.arange(batch.entries.num_tokens, dtype=torch.int32, device=owners.device)
-            entries = torch.searchsorted(batch.entries.token_starts[1:], tokens, right=True)
-            owners = owners.index_select(0, entries.clamp_(max=len(owners) - 1))
+        owners = batch.entries.rows_of_tokens() if batch.entries.max_prefills else batch.entries.rows
         self._keep(batch, self._follow(computed, rows.tokens[owners, batch.positions + 1], last_tokens_only=True))
 
     def follow_round(self, computed: Computed, samples: Tensor, last_tokens: Tensor) -> None:
@@ -221,7 +217,3 @@ class HeadProposer(ModelProposer):
 def _bare(context: StepContext) -> StepContext:
     """The target's, less what only the target may use."""
     return replace(context, adapters=None, taps={})
-
-
-def _caching_layers(model: nn.Module) -> list[CachingLayer]:
-    return [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
