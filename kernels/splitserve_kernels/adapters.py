@@ -30,7 +30,11 @@ class AdapterTiles(NamedTuple):
 
 
 # By the most tokens that they are for.
-TILES = {512: AdapterTiles(32, 256, 8, 64, 128, 8, 8), 2**31: AdapterTiles(64, 128, 4, 32, 128, 1, 4)}
+TILES = {
+    128: AdapterTiles(64, 256, 8, 64, 128, 8, 8),
+    512: AdapterTiles(64, 256, 4, 64, 128, 8, 8),
+    2**31: AdapterTiles(64, 128, 2, 32, 128, 1, 4),
+}
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -223,7 +227,7 @@ def add_adapters(
     )
     widths = weights.widths[:1] if gated else weights.widths
     results = outputs.new_empty(num_tokens, widths[0]) if gated else outputs
-    block_outputs = tiles.block_outputs // 2 if gated else tiles.block_outputs
+    block_outputs = tiles.block_outputs // 2 if gated and inputs.element_size() > 2 else tiles.block_outputs
     _expand[(sum(triton.cdiv(width, block_outputs) for width in widths), triton.cdiv(num_tokens, tiles.expand_tokens))](
         partials,
         weights.up,

@@ -25,6 +25,7 @@ from splitserve_kernels.operands import GroupBatch, Rotary
 from splitserve_kernels.paged import (
     attend,
     attend_to_fp8,
+    block_dim_of,
     capped,
     fit_tile,
     key_offsets,
@@ -294,7 +295,7 @@ class DecodeAttention:
         """`qkv` (as for `rotate_and_store`) and `outputs` are contiguous, [entry, head, channel]."""
         group, tiles = self._group, self._tiles
         _, num_heads, head_dim = outputs.shape
-        block_dim = triton.next_power_of_2(head_dim)
+        block_dim = block_dim_of(head_dim)
         _decode_attention[(self._num_splits * group.num_kv_heads,)](
             qkv,
             fp8_argument(cache),

@@ -24,7 +24,7 @@ MIN_EXPERTS_PER_UNSORTED_PAIR = 4  # so that few experts are read twice
 SORT_BLOCK = 1024
 SUM_BLOCK = 512
 # For a step whose average expert has no more pairs than the first has tokens, and for a larger one.
-FEW_PAIRS_TILES = MatmulTiles(block_tokens=16, block_rows=64, block_inputs=128, num_warps=4, num_stages=4)
+FEW_PAIRS_TILES = MatmulTiles(block_tokens=16, block_rows=128, block_inputs=128, num_warps=4, num_stages=4)
 MANY_PAIRS_TILES = MatmulTiles(block_tokens=64, block_rows=128, block_inputs=64, num_warps=4, num_stages=3)
 
 

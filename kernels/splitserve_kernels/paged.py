@@ -158,3 +158,8 @@ def locate_piece(piece: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """
     earlier = tl.cumsum(counts, 0) <= piece
     return tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, counts, 0))
+
+
+def block_dim_of(head_dim: int) -> int:
+    """The channels of a tile. No product on the tensor cores sums over fewer than 16."""
+    return int(max(triton.next_power_of_2(head_dim), 16))

@@ -10,7 +10,14 @@ from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
 from splitserve_kernels.operands import GroupBatch, KvScales, Rotated
-from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, locate_piece, scoring_arguments
+from splitserve_kernels.paged import (
+    attend,
+    block_dim_of,
+    fit_tile,
+    load_keys_and_values,
+    locate_piece,
+    scoring_arguments,
+)
 
 # A planned block of queries is: row, first token, that token's position, number of tokens.
 BLOCK_FIELDS = tl.constexpr(4)
@@ -182,7 +189,7 @@ class PrefillAttention:
             WINDOW=group.window,
             BLOCK_QUERIES=self._block_queries,
             BLOCK_KEYS=fit_tile(tiles.block_keys, group.head_bytes),
-            BLOCK_DIM=triton.next_power_of_2(head_dim),
+            BLOCK_DIM=block_dim_of(head_dim),
             num_warps=tiles.num_warps,
             num_stages=tiles.num_stages,
             **chained(),

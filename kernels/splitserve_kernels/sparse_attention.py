@@ -17,7 +17,7 @@ from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import widen
 from splitserve_kernels.fp8_cache_twin import indexable
 from splitserve_kernels.operands import GroupBatch, KvScales, Labels, Rotated
-from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, scoring_arguments
+from splitserve_kernels.paged import attend, block_dim_of, fit_tile, load_keys_and_values, scoring_arguments
 
 BLOCK_LABELS, BLOCK_RANKS, BLOCK_KEYS = 128, 4096, 64
 PROGRAMS_PER_MULTIPROCESSOR, MIN_SPLITS = 8, 8  # of the estimates
@@ -303,6 +303,6 @@ def attend_sparsely(
             queries.stride(0),
             group.page_table.stride(0),
             BLOCK_TOKENS=fit_tile(BLOCK_KEYS, group.head_bytes),
-            BLOCK_DIM=triton.next_power_of_2(head_dim),
+            BLOCK_DIM=block_dim_of(head_dim),
             **sizes,
         )

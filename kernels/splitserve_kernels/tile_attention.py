@@ -15,7 +15,7 @@ from splitserve_kernels.chaining import num_multiprocessors
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
 from splitserve_kernels.operands import GroupBatch, Scoring, Sights
-from splitserve_kernels.paged import attend, fit_tile, load_keys_and_values, scoring_arguments
+from splitserve_kernels.paged import attend, block_dim_of, fit_tile, load_keys_and_values, scoring_arguments
 from splitserve_kernels.prefill_attention import BLOCK_FIELDS, plan_blocks
 
 BLOCK_TOKENS = 16
@@ -154,5 +154,5 @@ class TileAttention:
             TILE_PATCHES=sights.tile_patches,
             BLOCK_QUERIES=max(triton.next_power_of_2(block_tokens * heads_per_kv), 16),
             BLOCK_KEYS=fit_tile(BLOCK_KEYS, group.head_bytes),
-            BLOCK_DIM=triton.next_power_of_2(head_dim),
+            BLOCK_DIM=block_dim_of(head_dim),
         )

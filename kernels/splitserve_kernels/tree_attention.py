@@ -14,7 +14,14 @@ from splitserve_kernels.decode_attention import SPLIT_FIELDS, DecodeTiles, merge
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
 from splitserve_kernels.operands import GroupBatch, KvScales, Rotated
-from splitserve_kernels.paged import attend, fit_tile, is_ancestor, load_keys_and_values, scoring_arguments
+from splitserve_kernels.paged import (
+    attend,
+    block_dim_of,
+    fit_tile,
+    is_ancestor,
+    load_keys_and_values,
+    scoring_arguments,
+)
 
 TILES = DecodeTiles(block_tokens=32, min_split_tokens=64, programs_per_multiprocessor=3, num_warps=1, num_stages=4)
 LANES_PER_WARP = 16
@@ -138,7 +145,7 @@ class TreeAttention:
         num_tokens, num_heads, head_dim = queries.shape
         width, group_size = num_tokens // len(batch.entries), num_heads // group.num_kv_heads
         block_lanes = min(max(triton.next_power_of_2(width * group_size), LANES_PER_WARP), MAX_LANES)
-        block_dim = triton.next_power_of_2(head_dim)
+        block_dim = block_dim_of(head_dim)
         outputs = queries.new_empty(queries.shape)
         log_totals = queries.new_empty(num_splits, width, num_heads, dtype=torch.float32)
         partials = log_totals.new_empty(*log_totals.shape, block_dim)

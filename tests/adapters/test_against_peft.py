@@ -56,7 +56,7 @@ def test_adapters_work_in_bfloat16(tiny_model, adapters, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_adapters_work_on_quantized_weights(tiny_model, adapters, tmp_path, device):
-    dequantized = dequantized_by_torchao(tiny_model, tmp_path / "model", "int8wo")
+    dequantized = dequantized_by_torchao(tiny_model, tmp_path / "model", "int8wo", device=device)
     rig = rig_for(tiny_model, adapters, device, torchao_config="int8wo")
     assert error_in_a_mixed_batch(rig, dequantized, adapters) < 1e-4
 

@@ -8,7 +8,7 @@ from splitserve_kernels import adapters_twin
 LAYERS = {"stacked": ((144, 40, 40), False), "gated": ((72, 72), True), "plain": ((130,), False)}
 
 
-@pytest.mark.parametrize("size", [0, 1], ids=["few tokens", "many tokens"])
+@pytest.mark.parametrize("size", [0, -1], ids=["few tokens", "many tokens"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_token_gets_its_own_adapter(layer, size, dtype):
     from splitserve_kernels.adapters import TILES, add_adapters

@@ -30,7 +30,8 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 @pytest.mark.parametrize("config", ["int8wo", "int4wo-32", "int4wo-64", "fp8wo", "fp8dq-per_tensor"])
 def test_quantizing_while_loading_matches_torchao(config, source, device, tmp_path):
-    assert_matches(source, dequantized_by_torchao(source, tmp_path / "copy", config), device, torchao_config=config)
+    dequantized = dequantized_by_torchao(source, tmp_path / "copy", config, device=device)
+    assert_matches(source, dequantized, device, torchao_config=config)
 
 
 def test_fp8_while_loading_matches_torchao_for_odd_sizes(device, tmp_path):

@@ -45,7 +45,7 @@ def test_logits_match_at_every_step_size_and_nothing_compiles_late(config, dtype
     assert not compiled
     assert rig.scheduler.counters.num_graph_steps
 
-    dequantized = dequantized_by_torchao(source, tmp_path / "copy", config, rig.dtype)
+    dequantized = dequantized_by_torchao(source, tmp_path / "copy", config, rig.dtype, "cuda")
     prompts = [prompt for batch in prompts for prompt in batch]
     exact = transformers_logits(dequantized, prompts, answers, torch.float32, "cuda")
     if config.startswith("fp8dq"):

@@ -137,7 +137,7 @@ def launch_quantized(kind, num_rows, gated, dtype=torch.bfloat16):
 
 def launch_adapters(num_inputs, widths, dtype):
     weights = random_slots(num_inputs, widths, [1], dtype)
-    for num_tokens in (2, 513):
+    for num_tokens in (2, 129, 513):
         inputs, outputs = (torch.empty(num_tokens, width, dtype=dtype) for width in (num_inputs, sum(widths)))
         triton_suite().add_adapters(outputs, inputs, weights, torch.empty(num_tokens).int(), len(widths) == 2)
 
@@ -160,6 +160,7 @@ def launch_everything():
     kernels.advance_rows(batch, kernels.sample(torch.empty(1, 128256).bfloat16(), batch, step.rows), step.rows)
     kernels.mask_logits(torch.empty(1, 128256), step.entries.rows, step.entries.rows.new_empty(1, 4008))
     launch_attention(128, torch.bfloat16, normed=False)
+    launch_attention(8, torch.float16, normed=False)
     launch_attention(80, torch.float16, normed=True)
     launch_attention(256, torch.bfloat16, normed=True)
     launch_attention(128, torch.float32, normed=False)

@@ -100,6 +100,8 @@ class LogitRig:
 def transformers_logits(model_path, prompts, answers, dtype=torch.float32, device="cpu"):
     """Per answer, the logits from which each of its tokens is drawn."""
     model = transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype).to(device).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):  # which SDPA would ignore
+        model.set_attn_implementation("eager")
     logits = []
     with torch.inference_mode():
         for prompt, answer in zip(prompts, answers, strict=True):

@@ -68,7 +68,8 @@ def with_kv_scales(source, folder, scales, key_name="k_scale", value_name="v_sca
     return edit_checkpoint(shutil.copytree(source, folder), lambda tensors: tensors.update(added), **settings)
 
 
-def dequantized_by_torchao(source, folder, torchao_config, dtype=torch.float32):
+def dequantized_by_torchao(source, folder, torchao_config, dtype=torch.float32, device="cpu"):
+    """A GPU divides by multiplying, and so rounds some ties the other way."""
     from torchao import quantization as ao
 
     method, _, grouping = torchao_config.partition("-")
@@ -79,10 +80,10 @@ def dequantized_by_torchao(source, folder, torchao_config, dtype=torch.float32):
     else:
         granularity = ao.PerTensor() if grouping == "per_tensor" else ao.PerRow()
         config = ao.Float8WeightOnlyConfig(granularity=granularity, set_inductor_config=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
     ao.quantize_(model, config, filter_fn=lambda _, name: name.endswith("proj"))
-    weights = {name: each.dequantize().float() for name, each in model.named_parameters() if "proj.weight" in name}
-    return with_weights(source, folder, weights)
+    weights = {name: each.dequantize() for name, each in model.named_parameters() if "proj.weight" in name}
+    return with_weights(source, folder, {name: each.float().cpu() for name, each in weights.items()})
 
 
 def write_compressed(source, folder, weights, format_name, input_activations=None, ignore=()):
