@@ -81,6 +81,8 @@ def dequantized_by_torchao(source, folder, torchao_config, dtype=torch.float32, 
         granularity = ao.PerTensor() if grouping == "per_tensor" else ao.PerRow()
         config = ao.Float8WeightOnlyConfig(granularity=granularity, set_inductor_config=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
+    if method.startswith("fp8"):
+        model.float()  # or torchao would round each scale to 16 bits, and so choose other codes than with ours
     ao.quantize_(model, config, filter_fn=lambda _, name: name.endswith("proj"))
     weights = {name: each.dequantize() for name, each in model.named_parameters() if "proj.weight" in name}
     return with_weights(source, folder, {name: each.float().cpu() for name, each in weights.items()})
