@@ -16,7 +16,7 @@ from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
 from splitserve_kernels.operands import GroupBatch, Scoring, Sights
 from splitserve_kernels.paged import attend, block_dim_of, fit_tile, load_keys_and_values, scoring_arguments
-from splitserve_kernels.prefill_attention import BLOCK_FIELDS, plan_blocks
+from splitserve_kernels.prefill_attention import plan_blocks
 
 BLOCK_TOKENS = 16
 BLOCK_KEYS = 64
@@ -38,6 +38,7 @@ def _tile_attention(
     min_tiles: tl.tensor,
     scale_log2: tl.tensor,
     tile_stride: tl.tensor,
+    block_stride: tl.tensor,
     page_table_stride: tl.tensor,
     tile_counts_stride: tl.tensor,
     GROUP: tl.constexpr,
@@ -51,7 +52,7 @@ def _tile_attention(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     kv_head, split, num_splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    blocks += tl.program_id(0) * BLOCK_FIELDS
+    blocks += tl.program_id(0) * block_stride
     row, first_token, size = tl.load(blocks).to(tl.int64), tl.load(blocks + 1), tl.load(blocks + 3)
     if size == 0:
         return
@@ -144,6 +145,7 @@ class TileAttention:
             sights.min_tiles,
             scoring_arguments(Scoring(), head_dim)[0],
             cache.stride(0),
+            blocks.stride(0),
             group.page_table.stride(0),
             sights.tile_counts.stride(0),
             GROUP=heads_per_kv,

@@ -92,6 +92,28 @@ def test_prefill_matches_its_twin(shape, dtype):
     case.assert_prefill_matches(PrefillAttention(case.group))
 
 
+def test_prefill_of_a_step_too_large_to_split_matches_its_twin(dtype):
+    case = Case([(0, 240), (600, 30)], (2, 1, 80, 16, False), dtype)
+    case.assert_prefill_matches(PrefillAttention(case.group))
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(5, 1), (1030, 70), (3, 4), (512, 2), (513, 3)],
+        pytest.param([(8176, 16)], marks=pytest.mark.gpu),
+        pytest.param([(30_000, 130), (0, 60), (9000, 2), (4096, 63)], marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_few_tokens_after_a_long_prefix_match_their_twin(spans, dtype):
+    case = Case(spans, (2, 1, 80, 16, False), dtype, padding=1)
+    plan = PrefillAttention(case.group)
+    for _ in range(2):  # a plan serves every layer
+        case.qkv = torch.randn_like(case.qkv)
+        case.assert_prefill_matches(plan)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of lanes beyond the last token, which see nothing of a window
 @pytest.mark.parametrize(
     ("window", "scoring", "spans"),

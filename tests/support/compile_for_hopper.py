@@ -48,11 +48,11 @@ def compile_instead_of_launching():
     triton.JITFunction.run = compile_only
 
 
-def launch_attention(head_dim, dtype, normed, fp8=None):
-    kernels, step = triton_suite(), Step([(5, 1), (0, 9)])
+def launch_attention(head_dim, dtype, normed, fp8=None, num_tokens=10):
+    kernels, step = triton_suite(), Step([(5, 1), (0, num_tokens - 1)])
     cache = step.cache(8, head_dim, dtype, [0, 0]).to(fp8 or dtype)
-    group, qkv = step.group(cache, dtype), torch.empty(10, 48, head_dim, dtype=dtype)
-    rotary = random_rotary(head_dim, 16, dtype, normed)
+    group, qkv = step.group(cache, dtype), torch.empty(num_tokens, 48, head_dim, dtype=dtype)
+    rotary = random_rotary(head_dim, num_tokens, dtype, normed)
     outputs = kernels.plan_prefill(group)(kernels.rotate_and_store(qkv, rotary, cache, group), cache)
     for tiles in [FP8_TILES_BY_ENTRIES[256]] if fp8 else TILES_BY_ENTRIES.values():
         DecodeAttention(group, False, tiles)(qkv, rotary, cache, outputs)
@@ -160,6 +160,8 @@ def launch_everything():
     kernels.advance_rows(batch, kernels.sample(torch.empty(1, 128256).bfloat16(), batch, step.rows), step.rows)
     kernels.mask_logits(torch.empty(1, 128256), step.entries.rows, step.entries.rows.new_empty(1, 4008))
     launch_attention(128, torch.bfloat16, normed=False)
+    launch_attention(128, torch.bfloat16, normed=False, num_tokens=300)
+    launch_attention(128, torch.float32, normed=False, num_tokens=300)
     launch_attention(8, torch.float16, normed=False)
     launch_attention(80, torch.float16, normed=True)
     launch_attention(256, torch.bfloat16, normed=True)
