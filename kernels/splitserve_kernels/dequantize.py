@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from splitserve_kernels.quantized import FP8, Quantized
 
@@ -138,6 +139,19 @@ def scale_tile(values: tl.tensor, scales: tl.tensor, offsets: tl.tensor, HAS_OFF
     if HAS_OFFSETS:
         weights += _spread(offsets, weights)
     return weights.to(values.dtype)
+
+
+@triton.jit
+def finish_products(CHAINED: tl.constexpr) -> None:
+    """End each turn of a loop that multiplies weights from registers with this.
+
+    Hopper's products read those registers in the background, and before CUDA 13.3 `ptxas` lets the next turn overwrite
+    them meanwhile. See https://github.com/triton-lang/triton/issues/9433.
+    """
+    if CHAINED and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0; mov.u32 $0, 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit

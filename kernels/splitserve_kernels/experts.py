@@ -15,7 +15,15 @@ import triton.language as tl
 
 from splitserve_kernels.activation import silu_gate
 from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
-from splitserve_kernels.dequantize import code_values, load_codes, load_spans, scale_tile, span_of, weight_arguments
+from splitserve_kernels.dequantize import (
+    code_values,
+    finish_products,
+    load_codes,
+    load_spans,
+    scale_tile,
+    span_of,
+    weight_arguments,
+)
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.operands import Choices
 from splitserve_kernels.quantized import Matrix, Quantized
@@ -106,6 +114,8 @@ def _expert_matmul(
                 tile_scales, tile_offsets = load_spans(scales, offsets, row_ids, first, NUM_INPUTS, GROUP, INPUTS, SPAN)
                 weights = scale_tile(code_values(weights, values.dtype), tile_scales, tile_offsets, offsets is not None)
             result = tl.dot(weights, values.T, result, input_precision="ieee")
+            if scales is not None:
+                finish_products(CHAINED)
         if GATED:
             gate, up = result.reshape(2, OUTPUTS, PAIRS).permute(1, 2, 0).split()
             finished = silu_gate(gate, up)

@@ -6,7 +6,15 @@ import triton.language as tl
 
 from splitserve_kernels.activation import silu_gate
 from splitserve_kernels.chaining import CACHE_LINE_BYTES, chained, let_next_start, prefetch, wait_for_inputs
-from splitserve_kernels.dequantize import code_values, load_codes, load_spans, scale_tile, span_of, weight_arguments
+from splitserve_kernels.dequantize import (
+    code_values,
+    finish_products,
+    load_codes,
+    load_spans,
+    scale_tile,
+    span_of,
+    weight_arguments,
+)
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.quantized import Quantized
 from splitserve_kernels.split_matmul import sum_splits
@@ -64,6 +72,7 @@ def _quantized_matmul(
             tile_scales, tile_offsets = ahead
         # On the left, the weights go from registers straight into the product.
         result = tl.dot(weights, values.T, result, input_precision="ieee")
+        finish_products(CHAINED)
 
     if ROW_SCALED:
         result *= tl.load(scales + row_ids).to(tl.float32)[:, None]

@@ -20,7 +20,8 @@ def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     sources = "".join(path.read_text() for path in Path(splitserve_kernels.__file__).parent.glob("*.py"))
     assert {name for name, *_ in kernels} == set(re.findall(r"^ +(_\w+)\[(?:\(|grid\])", sources, re.MULTILINE))
-    for name, cubin_bytes, shared_bytes, stack_bytes in kernels:
+    for name, cubin_bytes, shared_bytes, stack_bytes, overwrites_operands in kernels:
+        assert not overwrites_operands, f"{name} needs finish_products"
         assert cubin_bytes > 0, name
         assert shared_bytes <= HOPPER_SHARED_BYTES, name
         assert name != "_prefill_attention" or stack_bytes <= MAX_PREFILL_STACK_BYTES

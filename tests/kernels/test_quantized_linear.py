@@ -77,7 +77,7 @@ def test_fp8_products_match_the_twin_on_the_same_rounded_inputs(num_tokens, extr
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("num_rows", "num_inputs", "extras"), [(28672, 4096, "norm gated"), (4096, 14336, "residual")])
-@pytest.mark.parametrize("kind", ["fp8 by block", "int8 by 16", "int4 by 128"])
+@pytest.mark.parametrize("kind", ["fp8 by block", "int8 by row", "int8 by 16", "int4 by 128"])
 def test_a_large_layer_matches_its_values_at_every_step_size(kind, num_rows, num_inputs, extras):
     for num_tokens in (1, 5, 60, 200, 700):
         arguments, plain = case(kind, num_tokens, num_rows, num_inputs, torch.bfloat16, extras)

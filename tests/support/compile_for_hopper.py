@@ -190,8 +190,15 @@ def stack_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def overwrites_operands(kernel):
+    """Whether a turn of some loop can begin while several products of the last one still read registers."""
+    pattern = r"(?P<P>wgmma\.mma_async[^;]*}, *{%r[^;]*;)|(?P<W>wgmma\.wait_group\S* 0;)|(?P<w>wgmma\.wait_group)|(?P<B>\sbra\b)"
+    return bool(re.search("Pw[Pw]*B", "".join(each.lastgroup for each in re.finditer(pattern, kernel.asm["ptx"]))))
+
+
 if __name__ == "__main__":
     compile_instead_of_launching()
     launch_everything()
     for kernel in compiled.values():
-        print(json.dumps([kernel.name, len(kernel.asm["cubin"]), kernel.metadata.shared, stack_bytes(kernel)]))
+        sizes = len(kernel.asm["cubin"]), kernel.metadata.shared, stack_bytes(kernel)
+        print(json.dumps([kernel.name, *sizes, overwrites_operands(kernel)]))
