@@ -42,7 +42,7 @@ def main() -> None:
         step_ms, plain_rate = measure(model, ["W1", "W2"], arguments.runs)
         (round_ms,) = measure(model, ["W1"], arguments.runs, **drafting, disable_adaptive_speculation=True)
         adaptive_ms, rate = measure(model, ["W1", "W2"], arguments.runs, **drafting)
-    print(f"a plain step: {step_ms:.2f} ms")
+    print(f"a plain step: {step_ms:.2f} ms; plain W2: {plain_rate:,.0f} tokens/s")
     print(f"a round of three drafts: {round_ms:.2f} ms, or {round_ms / step_ms:.2f} plain steps")
     print(f"useless drafts cost W1 {1 - step_ms / adaptive_ms:.1%} and W2 {1 - rate / plain_rate:.1%}")
 

@@ -56,6 +56,13 @@ def matmul_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
             yield MatmulTiles(tokens, rows, inputs, 8 if tokens * rows > 128 * 128 else 4, num_stages)
 
 
+def narrow_candidates(num_tokens: int) -> Iterator[Tiles]:
+    """Many programs, each of which reads long pieces of a few rows. All read the tokens, so those must be few."""
+    for rows, inputs, num_stages in itertools.product((16, 32, 64), (128, 256), (2, 3, 4, 6)):
+        if num_tokens <= 16 and 24 * 1024 <= 2 * inputs * rows * num_stages <= 128 * 1024:
+            yield MatmulTiles(16, rows, inputs, 2 if rows == 16 else 4, num_stages)
+
+
 def split_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
     """Each fills the GPU in one wave."""
     if shape.gated or num_tokens > NUM_ROWS:
@@ -79,7 +86,8 @@ def split_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
 def candidates(shape: LinearShape, num_tokens: int) -> list[Tiles]:
     if num_tokens == 1:
         return list(matvec_candidates(shape))
-    return list(dict.fromkeys([*matmul_candidates(shape, num_tokens), *split_candidates(shape, num_tokens)]))
+    kinds = matmul_candidates(shape, num_tokens), narrow_candidates(num_tokens), split_candidates(shape, num_tokens)
+    return list(dict.fromkeys(itertools.chain(*kinds)))
 
 
 def spans_of(num_tokens: int) -> tuple[tuple[int, int], ...]:

@@ -47,6 +47,13 @@ def wait_for_inputs(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
+def wait_if_first(CHAINED: tl.constexpr) -> None:
+    """For a program with nothing to do. The others leave at once, which makes room for the next kernels to start."""
+    if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+        wait_for_inputs(CHAINED)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
     """Pull the cache lines at `pointers` into L2, which puts the time before `wait_for_inputs` to use."""
     if CHAINED:

@@ -12,12 +12,11 @@ import triton
 import triton.language as tl
 
 from splitserve_kernels.chaining import (
-    CACHE_LINE_BYTES,
     chained,
     let_next_start,
     num_multiprocessors,
-    prefetch,
     wait_for_inputs,
+    wait_if_first,
 )
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products, store_kv
@@ -31,6 +30,7 @@ from splitserve_kernels.paged import (
     key_offsets,
     load_keys_and_values,
     locate_piece,
+    prefetch_keys_and_values,
     scoring_arguments,
 )
 from splitserve_kernels.rope import load_rotated, load_rotation, rotary_arguments
@@ -173,20 +173,15 @@ def _decode_attention(
     start, end = tl.multiple_of(tl.load(splits + 3), START_ALIGNMENT), tl.load(splits + 4)
     first_split, num_splits = tl.load(splits + 5), tl.load(splits + 6)
     if num_splits == 0:
-        if tl.program_id(0) == 0:
-            wait_for_inputs(CHAINED)
+        wait_if_first(CHAINED)
         return
 
     page_ids = page_table + row.to(tl.int64) * page_table_stride
     cache += kv_head * PAGE_SIZE * HEAD_DIM
     tokens = tl.arange(0, BLOCK_TOKENS)
-    LINE: tl.constexpr = min(CACHE_LINE_BYTES * 8 // cache.dtype.element_ty.primitive_bitwidth, BLOCK_DIM)
-    first_keys = key_offsets(page_ids, start + tokens, start + tokens < end, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE)
-    first_lines = (
-        cache + first_keys[:, None] + tl.minimum(tl.arange(0, BLOCK_DIM // LINE) * LINE, HEAD_DIM - 1)[None, :]
+    prefetch_keys_and_values(
+        cache, page_ids, start + tokens, start + tokens < end, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM, CHAINED
     )
-    prefetch(first_lines, CHAINED)
-    prefetch(first_lines + VALUES, CHAINED)
     is_last = end == position
     new_slot = cache + key_offsets(page_ids, position, is_last, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE)
     cos_sin += position.to(tl.int64) * HEAD_DIM

@@ -5,6 +5,7 @@ import math
 import triton
 import triton.language as tl
 
+from splitserve_kernels.chaining import CACHE_LINE_BYTES, prefetch
 from splitserve_kernels.fp8_cache import widen, widen_half
 from splitserve_kernels.operands import Scoring
 
@@ -45,6 +46,25 @@ def key_offsets(
     """Where the first head's keys of `positions` start in a layer's cache. `page_ids` is a row of the page table."""
     pages = tl.load(page_ids + positions // PAGE_SIZE, present, other=0).to(tl.int64)
     return (pages * 2 * NUM_KV_HEADS * PAGE_SIZE + positions % PAGE_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def prefetch_keys_and_values(
+    cache: tl.tensor,
+    page_ids: tl.tensor,
+    positions: tl.tensor,
+    present: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    LINE: tl.constexpr = min(CACHE_LINE_BYTES * 8 // cache.dtype.element_ty.primitive_bitwidth, BLOCK_DIM)
+    keys = key_offsets(page_ids, positions, present, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE)
+    lines = cache + keys[:, None] + tl.minimum(tl.arange(0, BLOCK_DIM // LINE) * LINE, HEAD_DIM - 1)[None, :]
+    prefetch(lines, CHAINED)
+    prefetch(lines + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, CHAINED)
 
 
 @triton.jit

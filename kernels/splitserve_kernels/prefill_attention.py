@@ -94,7 +94,7 @@ def _plan_blocks(
 def _merged(
     partials: tl.tensor, log_totals: tl.tensor, mask: tl.tensor, num_splits: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The pointers are into the first split, and each split has `LANES` queries. Loads bypass L1, which may be stale."""
+    """The pointers are into the first split, and each has `LANES` queries. Loads bypass L1, which may be stale."""
     peak = tl.full(log_totals.shape, float("-inf"), tl.float32)
     total, weighted = tl.zeros(log_totals.shape, tl.float32), tl.zeros(partials.shape, tl.float32)
     for split in tl.range(num_splits, num_stages=1):

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs
+from splitserve_kernels.chaining import chained, let_next_start, wait_for_inputs, wait_if_first
 from splitserve_kernels.decode_attention import SPLIT_FIELDS, DecodeTiles, merge_splits, plan_splits
 from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import for_products
@@ -20,6 +20,7 @@ from splitserve_kernels.paged import (
     fit_tile,
     is_ancestor,
     load_keys_and_values,
+    prefetch_keys_and_values,
     scoring_arguments,
 )
 
@@ -63,11 +64,19 @@ def _tree_attention(
     splits += split * SPLIT_FIELDS
     entry, row, last = tl.load(splits), tl.load(splits + 1), tl.load(splits + 2)
     start, end, num_splits = tl.load(splits + 3), tl.load(splits + 4), tl.load(splits + 6)
-    wait_for_inputs(CHAINED)
     if num_splits == 0:
+        wait_if_first(CHAINED)
         return
 
     end += (end == last).to(tl.int32)  # the last token is in the cache already
+    page_ids = page_table + row.to(tl.int64) * page_table_stride
+    cache += kv_head * PAGE_SIZE * HEAD_DIM
+    firsts = start + tl.arange(0, 2 * BLOCK_TOKENS)
+    prefetch_keys_and_values(
+        cache, page_ids, firsts, firsts < end, NUM_KV_HEADS, HEAD_DIM, PAGE_SIZE, BLOCK_DIM, CHAINED
+    )
+
+    wait_for_inputs(CHAINED)
     lanes, channels = tl.program_id(1) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)
     members, heads = tl.minimum(lanes // GROUP, width - 1), kv_head * GROUP + lanes % GROUP
     tokens, is_real, in_head = entry * width + members, lanes < width * GROUP, channels[None, :] < HEAD_DIM
@@ -79,8 +88,6 @@ def _tree_attention(
     peak = tl.full((BLOCK_LANES,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_LANES,), tl.float32)
     weighted = tl.zeros((BLOCK_LANES, BLOCK_DIM), tl.float32)
-    page_ids = page_table + row.to(tl.int64) * page_table_stride
-    cache += kv_head * PAGE_SIZE * HEAD_DIM
     for first in tl.range(start, end, BLOCK_TOKENS):
         slots = first + tl.arange(0, BLOCK_TOKENS)
         keys, values = load_keys_and_values(
@@ -119,8 +126,10 @@ def _merge_tree_splits(
     split, first_lane = tl.program_id(0), tl.program_id(1) * GROUP
     splits += split * SPLIT_FIELDS
     entry, first_split, num_splits = tl.load(splits), tl.load(splits + 5), tl.load(splits + 6)
-    wait_for_inputs(CHAINED)
-    if (split == first_split) & (num_splits > 1):
+    if (split != first_split) | (num_splits <= 1):
+        wait_if_first(CHAINED)
+    else:
+        wait_for_inputs(CHAINED)
         first = split * NUM_LANES + first_lane
         merged = merge_splits(
             partials + first * BLOCK_DIM, log_totals + first, num_splits, NUM_LANES, GROUP, BLOCK_GROUP, BLOCK_DIM

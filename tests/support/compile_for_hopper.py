@@ -192,7 +192,8 @@ def stack_bytes(kernel):
 
 def overwrites_operands(kernel):
     """Whether a turn of some loop can begin while several products of the last one still read registers."""
-    pattern = r"(?P<P>wgmma\.mma_async[^;]*}, *{%r[^;]*;)|(?P<W>wgmma\.wait_group\S* 0;)|(?P<w>wgmma\.wait_group)|(?P<B>\sbra\b)"
+    product, full_wait, partial_wait = r"wgmma\.mma_async[^;]*}, *{%r", r"wgmma\.wait_group\S* 0;", r"wgmma\.wait_group"
+    pattern = rf"(?P<P>{product})|(?P<W>{full_wait})|(?P<w>{partial_wait})|(?P<B>\sbra\b)"
     return bool(re.search("Pw[Pw]*B", "".join(each.lastgroup for each in re.finditer(pattern, kernel.asm["ptx"]))))
 
 
