@@ -29,6 +29,7 @@ BLOCK_FIELDS = tl.constexpr(8)
 SPLIT_UNIT = tl.constexpr(512)  # of keys; a multiple of every tile's
 MAX_SMALL_STEP_TOKENS = 256
 NUM_SPARE_BLOCKS = 8
+MAX_HEADS = 512  # of any layer that shares a plan
 
 
 class PrefillTiles(NamedTuple):
@@ -227,11 +228,12 @@ class PrefillAttention:
         self, group: GroupBatch, num_skipped: torch.Tensor | None = None, tiles: PrefillTiles | None = None
     ) -> None:
         self._group = group
-        self._splits = group.batch.entries.num_tokens <= MAX_SMALL_STEP_TOKENS and not group.window
-        self._tiles = tiles or (SMALL_STEP_TILES if self._splits else DEFAULT_TILES)
+        splits = group.batch.entries.num_tokens <= MAX_SMALL_STEP_TOKENS and not group.window
+        self._tiles = tiles or (SMALL_STEP_TILES if splits else DEFAULT_TILES)
         self._block_queries = fit_tile(self._tiles.block_queries, group.head_bytes)
-        self._blocks = plan_blocks(group, self._block_queries, num_skipped, NUM_SPARE_BLOCKS if self._splits else 0)
-        self._scratch: dict[int, tuple[torch.Tensor, ...]] = {}  # by heads, of which a draft may have another number
+        self._blocks = plan_blocks(group, self._block_queries, num_skipped, NUM_SPARE_BLOCKS if splits else 0)
+        # Zeroed with the plan: a draft's layers may first use them in a graph that some steps do not replay.
+        self._arrivals = self._blocks.new_zeros(len(self._blocks) * MAX_HEADS) if splits else None
 
     def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
         """Returns [token, head, channel], undefined for the tokens that the plan leaves out."""
@@ -245,7 +247,7 @@ class PrefillAttention:
             outputs,
             group.page_table,
             self._blocks,
-            *(self._scratch_for(num_heads, head_dim) if self._splits else (None,) * 3),
+            *self._scratch_for(num_heads, head_dim),
             *scoring_arguments(rotated.scoring, head_dim, key_scale),
             value_scale,
             queries.stride(0),
@@ -264,11 +266,11 @@ class PrefillAttention:
         )
         return outputs
 
-    def _scratch_for(self, num_heads: int, head_dim: int) -> tuple[torch.Tensor, ...]:
+    def _scratch_for(self, num_heads: int, head_dim: int) -> tuple[torch.Tensor | None, ...]:
         """For each program: a count of arrivals, its results, and their log2 weights."""
-        if num_heads not in self._scratch:
-            arrivals = self._blocks.new_zeros(len(self._blocks) * num_heads)
-            log_totals = arrivals.new_empty(len(arrivals), self._block_queries, dtype=torch.float32)
-            partials = log_totals.new_empty(*log_totals.shape, block_dim_of(head_dim))
-            self._scratch[num_heads] = arrivals, partials, log_totals
-        return self._scratch[num_heads]
+        if self._arrivals is None:
+            return None, None, None
+        assert num_heads <= MAX_HEADS
+        shape = len(self._blocks) * num_heads, self._block_queries
+        log_totals = self._blocks.new_empty(shape, dtype=torch.float32)
+        return self._arrivals, log_totals.new_empty(*shape, block_dim_of(head_dim)), log_totals
