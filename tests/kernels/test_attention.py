@@ -109,8 +109,9 @@ def test_prefill_of_a_step_too_large_to_split_matches_its_twin(dtype):
 def test_a_few_tokens_after_a_long_prefix_match_their_twin(spans, dtype):
     case = Case(spans, (2, 1, 80, 16, False), dtype, padding=1)
     plan = PrefillAttention(case.group)
-    for _ in range(2):  # a plan serves every layer
-        case.qkv = torch.randn_like(case.qkv)
+    for num_heads, scoring in ((2, Scoring()), (1, Scoring(0.3, 2.0))):  # a plan serves every layer, a draft's too
+        case.qkv = torch.randn_like(case.qkv[:, : num_heads + 2]).contiguous()
+        case.rotary = case.rotary._replace(scoring=scoring)
         case.assert_prefill_matches(plan)
 
 

@@ -76,6 +76,10 @@ def test_prefill_matches_its_twin(dtype, fp8):
     assert_prefill_matches(PrefillAttention, [(0, 70), (131, 9)], (4, 2, 128, 16), dtype, fp8)
 
 
+def test_prefill_in_splits_matches_its_twin(fp8):
+    assert_prefill_matches(PrefillAttention, [(600, 9)], (1, 1, 128, 16), torch.float16, fp8)
+
+
 @pytest.mark.gpu
 def test_cudnn_sees_the_same_rounded_keys_and_values(fp8):
     assert_prefill_matches(CudnnPrefillAttention, [(0, 2100)], (4, 2, 128, 16), torch.bfloat16, fp8)

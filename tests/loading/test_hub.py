@@ -12,6 +12,19 @@ import fake_hub
 from model_origins import digests_from, wait_for_line
 from servers import PATIENCE_S
 from splitserve.loading.fingerprint import weight_file_digests
+from tiny_models import write_tiny_model
+
+DRAFT_LAYERS = """
+import sys
+from splitserve.loading.checkpoint import Checkpoint
+from splitserve.loading.drafts import Draft
+from splitserve.options import ServeOptions, from_mapping
+for revision in ("main", "older"):
+    draft = {"speculative_draft_model_path": "acme/chat", "speculative_draft_model_revision": revision}
+    options = from_mapping(ServeOptions, {"model_path": sys.argv[1], **draft})
+    fetched = Draft.fetch(options.speculation, options.model, Checkpoint.fetch(options.model), set())
+    print(fetched.checkpoint.outline().shape.num_layers)
+"""
 
 
 def resolve(hub, revision="main", *flags, name="acme/chat", python_flags=(), **variables):
@@ -36,6 +49,14 @@ def test_a_branch_resolves_to_where_it_is_now_with_no_heavy_import(hub):
     assert imported & {"huggingface_hub", "torch", "transformers", "boto3"} == {"huggingface_hub"}
     hub.publish_version(2)
     assert [resolve(hub, revision)[0] for revision in ("main", "release/v1", first)] == [hub.commit, first, first]
+
+
+def test_a_draft_comes_from_the_revision_that_is_named(hub, tiny_model, tmp_path):
+    for branch, num_layers in (("older", 1), ("main", 3)):
+        write_tiny_model(tmp_path / branch, num_hidden_layers=num_layers)
+        hub.publish(tmp_path / branch, branch)
+    command = [sys.executable, "-c", DRAFT_LAYERS, tiny_model]
+    assert subprocess.check_output(command, env=hub.environment, text=True, timeout=PATIENCE_S).split() == ["3", "1"]
 
 
 def test_a_gguf_file_resolves_to_the_commit_of_its_repository(hub):

@@ -16,7 +16,7 @@ from splitserve.runner.speculation.rounds import Round
 from splitserve.scheduler.guides import Guide, Prepared
 from splitserve_kernels.suite import torch_suite, triton_suite
 from tiny_adapters import write_adapter
-from tiny_drafts import PlainEagle3, write_cousin
+from tiny_drafts import PlainEagle, PlainEagle3, PlainNextToken, write_cousin
 from tiny_families import write_family, write_t5
 from tiny_models import distinct_ids, reference_greedy, reference_model, write_tiny_model
 
@@ -122,10 +122,25 @@ def test_a_processor_sees_only_real_answers_and_fails_only_where_it_would_have(t
     assert engine.drafts.num_accepted
 
 
-def test_sampled_tokens_have_the_targets_distribution(tmp_path):
-    model_path = write_tiny_model(tmp_path / "model", vocab_size=4, num_hidden_layers=1, hidden_size=16)
-    draft = write_cousin(model_path, tmp_path / "draft", noise=0.6)
-    engine, num_samples = DraftingEngine(model_path, max_running_requests=64, **drafting(draft, (2, 2, 4))), 800
+def four_token_model(algorithm, folder):
+    """Its path, and the settings that make `algorithm` draft for it."""
+    if algorithm == "NEXTN":
+        return PlainNextToken(folder, 4).path, drafting(shape=(2, 1, 3), speculative_algorithm=algorithm)
+    model_path = write_tiny_model(folder / "model", vocab_size=4, num_hidden_layers=2, hidden_size=16)
+    write_draft = {
+        "STANDALONE": lambda: write_cousin(model_path, folder / "draft", noise=0.6),
+        "EAGLE": lambda: PlainEagle(model_path, folder / "draft").path,
+        "EAGLE3": lambda: PlainEagle3(model_path, folder / "draft", outputs=[0, 1]).path,
+        "NGRAM": lambda: None,
+    }
+    shape = (2, 1, 3) if algorithm == "NGRAM" else (2, 2, 4)
+    return model_path, drafting(write_draft[algorithm](), shape, speculative_algorithm=algorithm)
+
+
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "NGRAM"])
+def test_sampled_tokens_have_the_targets_distribution(algorithm, tmp_path):
+    model_path, settings = four_token_model(algorithm, tmp_path)
+    engine, num_samples = DraftingEngine(model_path, max_running_requests=64, **settings), 800
     answers = torch.tensor(
         engine.ids([request([1, 3], 3, Sampling(temperature=2, seed=seed)) for seed in range(num_samples)])
     )

@@ -75,11 +75,12 @@ def test_an_image_is_encoded_anew_by_weights_that_came_during_a_release(vision_m
     rig.check(case)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", IMAGE_TEXT)
-def test_an_answer_goes_on_from_a_peers_kv_of_its_images(vision_model, family):
+def test_an_answer_goes_on_from_a_peers_kv_of_its_images(vision_model, family, device):
     rig = VisionRig(vision_model(family), family)
     (prompt, pictures), (answer,) = rig.prompt(*MIXED[0]), rig.check(MIXED[0])
-    settings = {"device": "cpu", "max_total_tokens": 512, "chunked_prefill_size": 48}
+    settings = {"device": device, "max_total_tokens": 512, "chunked_prefill_size": 48}
     token_ids, cached_tokens = hand_off(rig.model_path, prompt, 8, {"pictures": pictures}, **settings)
     assert (token_ids, cached_tokens.peer) == (answer.token_ids[:8], len(prompt))
 

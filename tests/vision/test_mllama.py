@@ -76,12 +76,13 @@ def test_a_mixed_batch_matches_in_chunks_after_prefix_hits_and_after_preemption(
     assert rig.check(MIXED[0], MIXED[3])[0].num_preemptions == 2
 
 
-def test_an_image_is_handed_off_with_its_request(path, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_image_is_handed_off_with_its_request(path, device, monkeypatch):
     text, images = START + "@ ka @", [TALL, SMALL]
     prompt, pictures = VisionRig(path, "mllama").prompt(text, images)
     encoded, encode = [], Vision._encode
     monkeypatch.setattr(Vision, "_encode", lambda self, picture: encoded.append(self) or encode(self, picture))
-    settings = {"device": "cpu", "max_total_tokens": 512, "chunked_prefill_size": 48}
+    settings = {"device": device, "max_total_tokens": 512, "chunked_prefill_size": 48}
     token_ids, cached = hand_off(path, prompt, 8, {"pictures": pictures}, **settings)
     assert token_ids == expected_logits(path, text, images, 8).argmax(1).tolist()
     assert (cached.peer, len(encoded)) == (len(prompt), 2)
