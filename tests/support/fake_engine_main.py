@@ -92,7 +92,7 @@ class FakeSaver:
         self.released = self._runner.released = released
 
 
-def start_runner(model, options, limits, adapters, drafts, member):
+def start_runner(model, options, limits, adapters, drafts, member, tiers):
     folder, num_pages = Path(model.model_path), (options.max_total_tokens or 4096) // options.page_size
     capacity = fake_capacity(
         (num_pages, num_pages + 3), options.page_size, limits.max_running_requests, limits.chunked_prefill_size
