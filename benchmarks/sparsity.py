@@ -27,7 +27,6 @@ from splitserve.options.parsing import given_values
 from splitserve.protocol.messages import Sampling
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.model_runner import ModelRunner
-from splitserve.runner.sparsity import checked_outline
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan
 
@@ -36,7 +35,7 @@ def made_up_model(shape_name: str, folder: Path, is_sparse: bool) -> dict[str, s
     write_config(shape_name, folder)
     values = {"model_path": str(folder), "load_format": "dummy"}
     if is_sparse:
-        shape = checked_outline(Checkpoint.fetch(ModelOptions(str(folder), load_format="dummy")).config).shape
+        shape = Checkpoint.fetch(ModelOptions(str(folder), load_format="dummy")).outline().shape
         rankings = torch.rand(shape.num_layers, shape.num_kv_heads, shape.head_dim).argsort()
         (folder / "channels.json").write_text(format_channel_file([{"qk": layer} for layer in rankings]))
         values["ds_channel_config_path"] = str(folder / "channels.json")

@@ -32,7 +32,7 @@ class LogitRig:
         model, _ = self.residence.load(checkpoint)
         self.dtype, self.vocab_size = checkpoint.config.dtype, model.shape.vocab_size
         kernels = kernels or select_kernels(options.runner, self.device, model)
-        if sparsity := Sparsity.of(options.runner, checkpoint.config):
+        if sparsity := Sparsity.of(options.runner, checkpoint):
             sparsity.add_to(model)
         self._spare_row = options.scheduler.max_running_requests
         self._logits_by_row = torch.zeros(self._spare_row + 1, self.vocab_size, device=self.device)

@@ -9,6 +9,7 @@ from splitserve.errors import OptionError, StartupError
 from splitserve.launch.command import FlagParser, run_command
 from splitserve.logs import configure_logging
 from splitserve.options import ServeOptions, from_mapping
+from splitserve.options.compatibility import Feature
 from splitserve.options.values import flag_of
 
 COMMAND = "splitserve calibrate"
@@ -63,11 +64,9 @@ def _measure(options: ServeOptions, text: str, max_tokens: int, piece_tokens: in
     from splitserve.loading.checkpoint import Checkpoint
     from splitserve.runner.calibration import rank_channels
     from splitserve.runner.model_runner import ModelRunner
-    from splitserve.runner.sparsity import checked_outline
     from splitserve.runner.startup import start_runner
 
-    checkpoint = Checkpoint.fetch(options.model)
-    checked_outline(checkpoint.config)
+    checkpoint = Checkpoint.fetch(options.model, {Feature.SPARSITY})
     tokenizer = Tokenizer.from_files({name: path.read_bytes() for name, path in checkpoint.tokenizer_files.items()})
     token_ids = tokenizer.backend.encode(text, add_special_tokens=False).ids[:max_tokens]
     if len(token_ids) < MIN_TOKENS:

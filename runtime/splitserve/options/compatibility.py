@@ -138,7 +138,10 @@ def refuse_pairs(present: Set[Feature | Kind]) -> None:
 
 def features_in(*groups: object) -> set[Feature]:
     """Those that any of these groups of options turns on."""
-    return {feature for group in groups for feature, is_on in _switches(group).items() if is_on}
+    features = {feature for group in groups for feature, is_on in _switches(group).items() if is_on}
+    if any(isinstance(group, RunnerOptions) and group.disable_hybrid_swa_memory for group in groups):
+        features.discard(F.LATE_WRITES)  # sliding layers then keep their KV as long as full ones
+    return features
 
 
 def _switches(group: object) -> dict[Feature, object]:

@@ -1,4 +1,4 @@
-"""Decides whether a model can have double sparsity, before its weights load, and then gives it to the loaded model."""
+"""Chooses the channels of double sparsity before a model's weights load, and then gives them to the loaded model."""
 
 import logging
 from dataclasses import dataclass
@@ -9,12 +9,9 @@ from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.sparse_attention import Budget, make_sparse
 from splitserve.loading.channels import ChannelFile
-from splitserve.loading.config import ModelConfig
-from splitserve.loading.kinds import check_features
+from splitserve.loading.checkpoint import Checkpoint
 from splitserve.models.decoder import Decoder
-from splitserve.models.families import outline_model
 from splitserve.options import RunnerOptions
-from splitserve.options.compatibility import Feature
 
 logger = logging.getLogger(__name__)
 
@@ -23,22 +20,18 @@ def attention_layers(model: Decoder) -> list[Attention]:
     return [module for module in model.modules() if isinstance(module, Attention)]
 
 
-def checked_outline(config: ModelConfig) -> Decoder:
-    """The model without weights. Raises `StartupError` if double sparsity cannot serve it."""
-    check_features(config, {Feature.SPARSITY})
-    return outline_model(config.transformers, config.context_length, config.dtype, torch.device("cpu"))
-
-
 @dataclass(frozen=True)
 class Sparsity:
     channels: dict[int, torch.Tensor]  # by layer, [KV head, label channel]
     budget: Budget
 
     @classmethod
-    def of(cls, options: RunnerOptions, config: ModelConfig) -> "Sparsity | None":
+    def of(cls, options: RunnerOptions, checkpoint: Checkpoint) -> "Sparsity | None":
+        """`Checkpoint.fetch` has refused any model that cannot have it."""
         if options.ds_channel_config_path is None:
             return None
-        model, count = checked_outline(config), options.ds_heavy_channel_num
+        config = checkpoint.config
+        model, count = checkpoint.outline(config.context_length), options.ds_heavy_channel_num
         rankings = ChannelFile.read(options.ds_channel_config_path).rankings(model.shape, options.ds_heavy_channel_type)
         if count > model.shape.head_dim:
             raise StartupError(f"--ds-heavy-channel-num: {count} is more than a head's {model.shape.head_dim} channels")

@@ -19,7 +19,7 @@ from splitserve.models.dividing import divide_target
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions, TierOptions
 from splitserve.options.adapters import AdapterOptions
-from splitserve.options.compatibility import Feature, features_in
+from splitserve.options.compatibility import features_in
 from splitserve.options.speculation import SpeculationOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.messages import ModelInfo
@@ -68,12 +68,9 @@ def start_runner(
     """Raises `StartupError` if the model cannot be found, is not supported or does not fit."""
     device = select_device(options)
     ranks = Ranks() if member is None else Ranks.connect(member, device)
-    features = features_in(model, options, adapters, drafts, tiers, ranks.shape)
-    if options.disable_hybrid_swa_memory:  # sliding layers then keep their KV as long as full ones
-        features.discard(Feature.LATE_WRITES)
-    checkpoint = Checkpoint.fetch(model, features)
+    checkpoint = Checkpoint.fetch(model, features_in(model, options, adapters, drafts, tiers, ranks.shape))
     config = checkpoint.config
-    sparsity = Sparsity.of(options, config)
+    sparsity = Sparsity.of(options, checkpoint)
     planned = SpeculationPlan.of(drafts, model, checkpoint, ranks) if drafts and drafts.is_enabled else None
     if ranks.shape.divides_model:
         divide = partial(divide_target, ranks=ranks, lends_embedding=bool(planned and planned.draft))
