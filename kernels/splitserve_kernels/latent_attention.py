@@ -17,7 +17,7 @@ from splitserve_kernels.dequantize import fp8_argument
 from splitserve_kernels.fp8_cache import widen
 from splitserve_kernels.latent_store import store_latents
 from splitserve_kernels.operands import Entries, GroupBatch, LatentRotary
-from splitserve_kernels.paged import is_ancestor
+from splitserve_kernels.paged import block_dim_of, is_ancestor
 from splitserve_kernels.prefill_attention import BLOCK_FIELDS, plan_blocks
 
 BLOCK_HEADS = tl.constexpr(16)
@@ -193,7 +193,7 @@ class LatentAttention:
         """`content` and the result are contiguous, [head, token, rank]. `cache` is [page, token, channel]."""
         group, (num_heads, num_tokens, rank) = self._group, content.shape
         rotated = store_latents(positional, latents, rotary, cache, group)
-        outputs, block_rank = torch.empty_like(content), max(triton.next_power_of_2(rank), 16)
+        outputs, block_rank = torch.empty_like(content), block_dim_of(rank)
 
         def attend(plan: torch.Tensor, results: torch.Tensor, log_totals: torch.Tensor | None) -> None:
             block_queries = self._block_queries if log_totals is None else 1
@@ -215,7 +215,7 @@ class LatentAttention:
                 ROTARY_DIM=rotated.shape[2],
                 PAGE_SIZE=group.page_size,
                 BLOCK_RANK=block_rank,
-                BLOCK_ROTARY=max(triton.next_power_of_2(rotated.shape[2]), 16),
+                BLOCK_ROTARY=block_dim_of(rotated.shape[2]),
                 BLOCK_KEYS=TILES.block_tokens if self._is_narrow else 16,
                 BLOCK_QUERIES=block_queries,
                 num_warps=TILES.num_warps * (2 if block_queries > 1 else 1),

@@ -282,7 +282,7 @@ def attend_sparsely(
             LABEL_DIM=label_dim,
             BLOCK_GROUP=max(triton.next_power_of_2(sizes["GROUP"]), MIN_PRODUCT.value),
             BLOCK_TOKENS=block_labels,
-            BLOCK_DIM=max(triton.next_power_of_2(label_dim), MIN_PRODUCT.value),
+            BLOCK_DIM=block_dim_of(label_dim),
             **sizes,
         )
         _choose_tokens[(num_heads, count)](

@@ -136,9 +136,7 @@ class Control:
             if isinstance(value, int) and abs(value) >= 2**63:
                 raise BadRequestError(f"server_args.{name[:64]}", "is far too large")
         answers = await self._pool.call_all(calls.ChangeSettings(settings))
-        if not answers:
-            raise RefusedByEngineError(400, "no engine is connected")
-        return answers
+        return answers or require_all(answers)  # which raises, as no engine is connected
 
     async def start_profile(self, values: Mapping[str, Any]) -> None:
         fields = read_fields(values, ProfileFields, UNSUPPORTED_PROFILE)
