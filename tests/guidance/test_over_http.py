@@ -80,7 +80,6 @@ def test_the_metrics_count_compilations_hits_and_refusals(servers):
         return [server.metric(f"sglang:{name}") for name in names]
 
     server = servers["decode"]
-    server.http.get("/v1/loads").raise_for_status()  # which brings the engine's figures up to date
     compilations, hits, refusals = counts()
     for pattern in ("counted", "counted", "(", "counted"):
         post(server, regex=pattern)

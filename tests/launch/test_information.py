@@ -112,7 +112,8 @@ def test_loads_and_gauges_show_who_runs_and_who_waits(service, request):
     assert load["num_tokens"] >= 8 + 8 + 9
     wait_for_metric(decode, "num_decode_prealloc_queue_reqs", 1)
     wait_for_metric(service.prefill, "num_prefill_bootstrap_queue_reqs", 1)
-    assert (decode.metric("sglang:utilization"), decode.metric("sglang:num_paused_reqs")) == (1, 0)
+    wait_for_metric(decode, "utilization", 1)
+    assert decode.metric("sglang:num_paused_reqs") == 0
     assert decode.http.get("/health_generate").status_code == 200  # with no seat for a probe
 
     post(router, "/pause_generation", mode="retract")
@@ -133,15 +134,10 @@ def test_a_bad_question_about_loads_names_its_field(locked, query):
 
 
 def test_health_generate_makes_an_idle_engine_compute_and_needs_no_peer(service):
-    def count_admissions():
-        (load,) = service.decode.http.get("/get_load").json()  # the heartbeat's next status is no older than this
-        return service.decode.metric("sglang:queue_time_seconds_count") if not load["num_reqs"] else -1
-
-    before = count_admissions()
-    with growth(service.decode, "num_requests_total") as grown:
+    service.wait_for_load(service.decode, 0)
+    with growth(service.decode, "num_requests_total", "queue_time_seconds_count") as grown:
         assert service.decode.http.get("/health_generate").status_code == 200
-    assert grown == {"num_requests_total": 0}
-    wait_until(lambda: count_admissions() > before, "the probe shows")
+    assert grown == {"num_requests_total": 0, "queue_time_seconds_count": 1}
     assert [server.http.get("/health_generate").status_code for server in (service.prefill, service.router)] == [
         200
     ] * 2
@@ -163,6 +159,25 @@ def test_request_metrics_count_what_the_client_got_unless_it_opts_out(service):
         ask(service.other_router, [5] * 11, 7, n=2)
         ask(service.other_router, [6] * 11, 7, log_metrics=False)
     assert grown == counted
+
+
+def test_a_scrape_has_the_engines_figures_of_that_moment(service):
+    for index in range(5):
+        with growth(service.decode, "queue_time_seconds_count") as grown:
+            ask(service.decode, [9 + index] * 3, 1)
+        assert grown == {"queue_time_seconds_count": 1}
+
+
+def test_a_scrape_has_the_last_figures_of_a_frozen_engine(tmp_path):
+    with fake_worker(tmp_path) as worker:
+        ask(worker.wait_ready(), [9] * 3, 1)
+        assert worker.metric("sglang:queue_time_seconds_count") == 1
+        (engine,) = worker.children
+        engine.suspend()
+        try:
+            assert worker.metric("sglang:queue_time_seconds_count") == 1
+        finally:
+            engine.resume()
 
 
 def test_handoffs_are_timed(service):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from splitserve.api.replies import json_response
 from splitserve.frontend.reporting import Reporter
@@ -39,7 +39,7 @@ def status_routes(frontend: Frontend, probes: Probes) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(frontend.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await frontend.metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 

@@ -1,5 +1,6 @@
-"""Prometheus metrics of a worker's engines, at their last heartbeat. A router has none, so a sum counts them once."""
+"""Prometheus metrics of a worker's engines. A router has none, so a sum counts them once."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -11,6 +12,7 @@ from splitserve.protocol.messages import Distribution, EngineInfo, EngineStatus,
 from splitserve.routing.pool import EnginePool
 
 ENGINE_LABELS = (*LABELS, "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")
+REFRESH_TIMEOUT_S = 1.0
 
 Reader = Callable[[EngineInfo, EngineStatus], float]
 
@@ -96,6 +98,11 @@ class EngineCollector(Collector):
     def __init__(self, pool: EnginePool, catalog: Catalog) -> None:
         self._pool = pool
         self._catalog = catalog
+
+    async def refresh(self) -> None:
+        """An engine that does not answer keeps the figures of its last heartbeat."""
+        fetches = [link.fetch_status(REFRESH_TIMEOUT_S) for link in self._pool.links]
+        await asyncio.gather(*fetches, return_exceptions=True)
 
     def collect(self) -> Iterator[Metric]:
         engines = [

@@ -1,9 +1,9 @@
 """Prometheus metrics of a frontend's own requests. They have SGLang's names, so that its dashboards work."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -78,6 +78,7 @@ class Metrics:
 
     def __init__(self, options: MetricsOptions) -> None:
         self.registry = _Registry()
+        self.refreshers: list[Callable[[], Awaitable[None]]] = []  # of collectors that have to ask another process
         self.requests = self._counter("num_requests", "Ended requests.", LABELS_BY_MODE)
         self.aborted = self._counter("num_aborted_requests", "Those that were cut short.", LABELS)
         self.structured = self._counter("num_so_requests", "Those that had a grammar.", LABELS)
@@ -116,6 +117,11 @@ class Metrics:
         )
         self.http_requests = self._counter("http_requests", "HTTP requests.", ("endpoint", "method"))
         self.http_responses = self._counter("http_responses", "Their responses.", ("endpoint", "method", "status_code"))
+
+    async def scrape(self) -> bytes:
+        for refresh in self.refreshers:
+            await refresh()
+        return generate_latest(self.registry)
 
     def _counter(self, name: str, description: str, labels: Sequence[str]) -> Counter:
         return Counter(f"sglang:{name}", description, labels, registry=self.registry)

@@ -40,7 +40,9 @@ class WorkerNode:
         self._url = listener.url
         self._watchdog_timeout_s = options.health.watchdog_timeout
         self.frontend = self._engine.frontend
-        self.frontend.metrics.registry.register(EngineCollector(self.frontend.pool, self.frontend.catalog))
+        collector = EngineCollector(self.frontend.pool, self.frontend.catalog)
+        self.frontend.metrics.registry.register(collector)
+        self.frontend.metrics.refreshers.append(collector.refresh)
         self.probes = Probes(health=self._problem, readiness=self._problem)
         self.routes = [
             worker_routes(self.probes, self._list_engines),

@@ -187,8 +187,8 @@ class EngineLink:
         bundle: FrontendBundle = await self._fetch(FetchFrontend(), FrontendBundle)
         return bundle
 
-    async def fetch_status(self) -> EngineStatus:
-        status: EngineStatus = await self._fetch(Heartbeat(), EngineStatus)
+    async def fetch_status(self, timeout_s: float = FETCH_TIMEOUT_S) -> EngineStatus:
+        status: EngineStatus = await self._fetch(Heartbeat(), EngineStatus, timeout_s)
         return status
 
     def call(self, call: EngineCall[Result]) -> asyncio.Future[EngineAnswer[Result]]:
@@ -289,13 +289,13 @@ class EngineLink:
             self.send(Heartbeat())
             self._next_beat = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
 
-    async def _fetch(self, message: ToEngine, reply_key: object) -> Any:
+    async def _fetch(self, message: ToEngine, reply_key: object, timeout_s: float = FETCH_TIMEOUT_S) -> Any:
         reply = None
         if self.is_open:
             future = self._loop.create_future()
             self._fetches.setdefault(reply_key, []).append(future)
             self.send(message)
-            await asyncio.wait([future], timeout=FETCH_TIMEOUT_S)
+            await asyncio.wait([future], timeout=timeout_s)
             reply = future.result() if future.done() else None
         if reply is None:
             raise LinkError(f"{self._channel.endpoint}: no answer to {type(message).__name__}")
