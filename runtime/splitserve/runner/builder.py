@@ -18,6 +18,7 @@ from splitserve.layers.weights import num_projection_weights
 from splitserve.loading.pooling import Pooling
 from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
+from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.models.vision import TileDecoder, VisionDecoder
 from splitserve.options import RunnerOptions, SchedulerOptions
 from splitserve.runner import graphs, warm_up
@@ -31,6 +32,7 @@ from splitserve.runner.memory import GIB, Memory, device_memory, pool_bytes
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.pool_sizes import PoolSizes
 from splitserve.runner.pooling import EncoderRunner, PoolingRunner
+from splitserve.runner.prompt_encoding import EncodingRunner
 from splitserve.runner.residence import Residence
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.speculation.setup import Speculation
@@ -148,9 +150,7 @@ class RunnerBuilder:
             forward = dataclasses.replace(forward, tiles=RowTiles(self._model, pool, limits))
         if self._pooling:
             return PoolingRunner.of(capacity, rows, forward, self._pooling)
-        if forward.tiles:
-            return TileRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
-        return ModelRunner(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
+        return _runner_type(self._model)(capacity, rows, ExtraRows(), forward, graphs.StepGraphs(), self._vision)
 
     def _agreed_pages(self) -> int:
         """The scheduler has one pool, so every rank gets that of the rank with the least room."""
@@ -231,6 +231,12 @@ class RunnerBuilder:
         num_layer_weights = max(count for _, count in notes)
         max_mixed_tokens = min(limits.max_step_tokens, int(graphs.LAUNCH_BOUND_WORK / num_layer_weights))
         return graphs.graph_sizes(batch_sizes, max_mixed_tokens if self._kernels.graphs_prefill else 0)
+
+
+def _runner_type(model: Decoder) -> type[ModelRunner]:
+    if isinstance(model, TileDecoder):
+        return TileRunner
+    return EncodingRunner if isinstance(model, EncoderDecoder) else ModelRunner
 
 
 def _draw_nothing(logits: torch.Tensor, batch: Batch, rows: Rows) -> torch.Tensor:

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.extra_rows import ExtraRows
 from splitserve.runner.extra_step import run_extra_step
 from splitserve.runner.forward import Computed, Forward
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.layout import StepLayout
-from splitserve.runner.prompt_encoding import encode_prompts
 from splitserve.runner.rows import DeviceRows
 from splitserve.runner.staging import PendingTokens
 from splitserve.runner.vision import Vision
@@ -33,8 +31,9 @@ class ModelRunner:
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self.rows.update(plan.setups, plan.grants)
-        if isinstance(model := self.forward.model, EncoderDecoder):
-            encode_prompts(model, self.forward, plan.setups, self.capacity.max_step_tokens)
+        return self._step(plan)
+
+    def _step(self, plan: StepPlan) -> PendingStep:
         layout = StepLayout.of(plan)
         pictures = self.vision.prepare(plan, layout) if self.vision else ()
         graph = None if pictures else self.graphs.find(layout.size)

@@ -1,4 +1,4 @@
-"""Runs an encoder over the prompts of new rows, and leaves its results in their cross-attention pages."""
+"""The `Runner` of an encoder-decoder. It encodes the prompts of new rows into their cross-attention pages."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,20 @@ from splitserve.layers.context import StepContext
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.forward import Forward
 from splitserve.runner.layout import padding_entries
+from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.staging import upload
-from splitserve.scheduler.step import RowSetup
+from splitserve.scheduler.step import PendingStep, RowSetup, StepPlan
+
+
+class EncodingRunner(ModelRunner):
+    def _step(self, plan: StepPlan) -> PendingStep:
+        assert isinstance(self.forward.model, EncoderDecoder)
+        _encode_prompts(self.forward.model, self.forward, plan.setups, self.capacity.max_step_tokens)
+        return super()._step(plan)
 
 
 @torch.inference_mode()
-def encode_prompts(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup], max_tokens: int) -> None:
+def _encode_prompts(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup], max_tokens: int) -> None:
     """It reads each prompt whole, but writes only to pages that are not cached.
 
     A step's budget counts no cached token, so its prompts can have far more than `max_tokens`. They then take turns.
