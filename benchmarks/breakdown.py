@@ -16,7 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 from splitserve.bench.shapes import SHAPES, write_config
 from splitserve.bench.workloads import WORKLOADS
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Sampling
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve.scheduler.step import PendingStep

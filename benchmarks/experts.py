@@ -19,7 +19,7 @@ from splitserve.bench.shapes import SHAPES, write_config
 from splitserve.layers.experts import Experts
 from splitserve.layers.quantized import held_bytes
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.graphs import StepGraphs
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.startup import start_runner

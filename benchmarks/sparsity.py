@@ -24,7 +24,7 @@ from splitserve.loading.channels import format_channel_file
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ModelOptions, ServeOptions, add_flags, from_mapping
 from splitserve.options.parsing import given_values
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.startup import start_runner

@@ -20,7 +20,7 @@ from splitserve.bench.workloads import throughput_lengths
 from splitserve.loading.weights import fill_dummy
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import build_model
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.forward import Forward
 from splitserve.runner.graphs import capturing
 from splitserve.runner.kv_pool import FP8_TYPES, KvPool

@@ -16,7 +16,7 @@ import torch
 
 from splitserve.bench.shapes import SHAPES, write_config
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan

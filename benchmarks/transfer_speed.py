@@ -25,7 +25,9 @@ from splitserve.bench.shapes import SHAPES
 from splitserve.models.families import build_model
 from splitserve.options import HandoffOptions
 from splitserve.options.groups import TransferBackend
-from splitserve.protocol.messages import GenerationRequest, Handoff, ModelInfo, Sampling, Submit
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Handoff, Sampling
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.runner.kv_pool import KvPool
 from splitserve.scheduler.request import Request

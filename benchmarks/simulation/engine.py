@@ -11,6 +11,8 @@ from simulation.steps import StepTimes
 from splitserve.cache.groups import CacheGroup, FullAttention
 from splitserve.options import Role, SchedulerOptions
 from splitserve.protocol import messages
+from splitserve.protocol.info import EngineInfo, ModelInfo
+from splitserve.protocol.status import EngineStatus
 from splitserve.scheduler.guides import Guides
 from splitserve.scheduler.request import RequestKey
 from splitserve.scheduler.scheduler import Scheduler
@@ -18,7 +20,7 @@ from splitserve.scheduler.step import Capacity, StepResult
 
 PAGE_SIZE = 16
 DEPTH = 2
-MODEL = messages.ModelInfo(
+MODEL = ModelInfo(
     model_path="simulated",
     model_type="llama",
     architectures=[],
@@ -50,7 +52,7 @@ class SimulatedEngine:
             options.max_running_requests, options.chunked_prefill_size, MODEL.context_length, PAGE_SIZE, (group,)
         )
         self.scheduler = Scheduler(capacity, MODEL, options, self._transfers, cast(Guides, None))
-        self._info = messages.EngineInfo(
+        self._info = EngineInfo(
             protocol_version=messages.PROTOCOL_VERSION,
             engine_id=self.endpoint,
             role=role,
@@ -77,9 +79,7 @@ class SimulatedEngine:
             case messages.Hello():
                 self._on_message(self._info)
             case messages.Heartbeat():
-                self._on_message(
-                    messages.EngineStatus(engine_id=self.endpoint, num_running=self.scheduler.num_requests)
-                )
+                self._on_message(EngineStatus(engine_id=self.endpoint, num_running=self.scheduler.num_requests))
             case messages.CallRequest():  # the only one is to watch the prefixes, and none are cached yet
                 self._on_message(messages.CallResult(message.call_id, b"\xc0"))
             case messages.SubmitBatch(submits):

@@ -15,7 +15,7 @@ from simulation.network import Room
 from simulation.steps import StepTimes
 from simulation.traces import Trace
 from splitserve.options import Role, RoutingOptions, SchedulerOptions
-from splitserve.protocol.messages import GenerationRequest, Sampling
+from splitserve.protocol.requests import GenerationRequest, Sampling
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.routing.channel import Channel
 from splitserve.routing.dispatch import Dispatcher

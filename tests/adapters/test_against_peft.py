@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from logit_rig import LogitRig, worst_error
 from quantized_models import dequantized_by_torchao
 from splitserve.errors import StartupError
-from splitserve.protocol.messages import Inspection
+from splitserve.protocol.requests import Inspection
 from tiny_adapters import peft_logits, peft_model, write_adapter
 from tiny_models import distinct_ids, write_tiny_model
 

@@ -14,7 +14,7 @@ import xxhash
 from engine_client import DEADLINE_S, fake_engine, wait_until
 from fake_runner import VOCAB_SIZE, fake_capacity, reference_output, reference_slots
 from splitserve.protocol.calls import FlushCache
-from splitserve.protocol.messages import Handoff
+from splitserve.protocol.requests import Handoff
 from splitserve.transfer.copier import PageCopier
 
 SECRET = b"the secret of this test"

@@ -3,7 +3,8 @@
 import pytest
 
 from engine_client import real_engine
-from splitserve.protocol.messages import Abort, CachedTokens, FetchFrontend, Sampling
+from splitserve.protocol.messages import Abort, CachedTokens, FetchFrontend
+from splitserve.protocol.requests import Sampling
 from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy, write_tiny_model
 
 SMALL = {"chunked_prefill_size": 32, "max_total_tokens": 512, "max_running_requests": 16}

@@ -19,7 +19,7 @@ from splitserve.frontend.requests import Limits
 from splitserve.frontend.score import read_score_request
 from splitserve.frontend.stops import REGEX_WINDOW_CHARS, StopMatcher
 from splitserve.options import FrontendOptions
-from splitserve.protocol.messages import ModelInfo
+from splitserve.protocol.info import ModelInfo
 
 VOCAB_SIZE, CONTEXT = 49152, 8192
 INFO = ModelInfo(

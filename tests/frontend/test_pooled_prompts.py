@@ -8,7 +8,7 @@ import pytest
 
 from scripted_service import take_attempt
 from servers import wait_until
-from splitserve.protocol.messages import PoolingInfo
+from splitserve.protocol.info import PoolingInfo
 from splitserve.protocol.report import RouterReport
 from splitserve.protocol.service import Trial
 

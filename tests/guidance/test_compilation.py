@@ -17,7 +17,7 @@ from splitserve.guidance import compiler, grammars
 from splitserve.guidance.errors import GuideError
 from splitserve.guidance.sandbox_wire import Setup
 from splitserve.options.groups import GuidanceOptions
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 from tiny_models import EOS_ID, VOCAB_SIZE
 
 PATIENT_S = 300

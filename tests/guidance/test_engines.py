@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine_client import real_engine
 from grammar_cases import BACKENDS, JUDGED
-from splitserve.protocol.messages import Grammar, Sampling, Shaping
+from splitserve.protocol.requests import Grammar, Sampling, Shaping
 from tiny_models import EOS_ID, VOCAB_SIZE, distinct_ids, reference_greedy, tiny_tokenizer, write_tiny_model
 
 END_IDS = [EOS_ID, 0]

@@ -18,7 +18,7 @@ from splitserve.guidance.formats import read_format
 from splitserve.guidance.matching import TokenMasks, load_grammar, marker_ids_of
 from splitserve.guidance.vocabulary import Vocabulary
 from splitserve.options.groups import GuidanceOptions
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 END, CALLS, OTHER_SPECIAL, THINK_END, OTHER_END, PADDING = range(255, 261)
 SPELLINGS = [bytes([byte]) for byte in range(255)] + [b"", b"[CALLS]", b"<|user|>", b"</think>", b"", b""]

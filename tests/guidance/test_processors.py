@@ -9,7 +9,7 @@ from splitserve.errors import StartupError
 from splitserve.guidance.builtin_processors import DisallowedTokens, ThinkingBudget
 from splitserve.guidance.plugin import ProcessorContext
 from splitserve.guidance.processors import installed_processors
-from splitserve.protocol.messages import Grammar, NamedProcessor, Shaping
+from splitserve.protocol.requests import Grammar, NamedProcessor, Shaping
 from tiny_models import EOS_ID, VOCAB_SIZE, reference_greedy, reference_model
 
 START, END = 400, 401

@@ -14,7 +14,7 @@ from splitserve.errors import StartupError
 from splitserve.guidance.preparer import check_backend
 from splitserve.guidance.vocabulary import read_vocabulary
 from splitserve.options.groups import GuidanceOptions
-from splitserve.protocol.messages import Grammar, NamedProcessor, Shaping
+from splitserve.protocol.requests import Grammar, NamedProcessor, Shaping
 
 REGEX = Shaping(grammar=Grammar(kind="regex", source="a"))
 PROCESSOR = Shaping(processor=NamedProcessor(name="disallowed_tokens"))

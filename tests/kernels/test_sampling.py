@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from kernel_cases import DEVICE, Step, integers, randn
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve_kernels import cutoff, cutoff_twin, mask, mask_twin, sampling, sampling_twin
 
 SETTINGS = [

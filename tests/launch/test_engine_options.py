@@ -18,8 +18,8 @@ from scripted_engine import ScriptedWorker
 from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
 from splitserve.errors import StartupError
-from splitserve.launch.nodes import RouterNode
 from splitserve.launch.offline_options import read_engine_options
+from splitserve.launch.sites import RouterSite
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ModelOptions, RouterOptions, from_mapping
 from splitserve.routing.discovery import fixed_workers
@@ -120,9 +120,9 @@ def samplings(model, calls, **frontend_options):
             return Listing(0, (engine.endpoint,))
 
         listener = SimpleNamespace(url="http://here:1", is_loopback=True, admin_key=None)
-        node = RouterNode(listener, from_mapping(RouterOptions, {}), fixed_workers([]), {})
-        await node.frontend.pool.add_now(WorkerSpec(engine.url, list_engines))
-        app = build_app(node.frontend, node.probes, AccessRules(None, None, True), node.routes, None)
+        site = RouterSite(listener, from_mapping(RouterOptions, {}), fixed_workers([]), {})
+        await site.frontend.pool.add_now(WorkerSpec(engine.url, list_engines))
+        app = build_app(site.frontend, site.probes, AccessRules(None, None, True), site.routes, None)
         seen = []
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://in-process") as client:
             for path, body in calls:
@@ -131,7 +131,7 @@ def samplings(model, calls, **frontend_options):
                 attempt.emit([5], "length")
                 assert (await response).status_code == 200
                 seen.append(attempt.request.sampling)
-        await node.close()
+        await site.close()
         return seen
 
     with ScriptedWorker(model, options=frontend_options) as engine:

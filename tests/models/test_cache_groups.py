@@ -12,7 +12,8 @@ from quantized_models import start
 from scheduler_rig import Answer, FakeGuides
 from splitserve.engine.tiers import make_tiers, open_store
 from splitserve.options import SchedulerOptions, TierOptions
-from splitserve.protocol.messages import CachedTokens, GenerationRequest, Inspection, Sampling, Submit
+from splitserve.protocol.messages import CachedTokens, Submit
+from splitserve.protocol.requests import GenerationRequest, Inspection, Sampling
 from splitserve.scheduler.scheduler import Scheduler
 from tiny_models import distinct_ids
 from tiny_poolers import write_pooler

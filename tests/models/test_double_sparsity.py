@@ -18,7 +18,8 @@ from splitserve.engine.tiers import make_tiers
 from splitserve.errors import OptionError, StartupError
 from splitserve.launch import calibrate
 from splitserve.options import SchedulerOptions, TierOptions
-from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Sampling
 from splitserve.scheduler.scheduler import Scheduler
 from splitserve_kernels.suite import triton_suite
 from tiny_models import distinct_ids, tiny_tokenizer, write_tiny_model

@@ -12,7 +12,9 @@ from tokenizers import Tokenizer
 from chromium import chromium
 from scripted_service import Service
 from servers import PATIENCE_S, wait_until
-from splitserve.protocol.messages import Abort, CachedTokens, HandoffStatus, PoolingInfo
+from splitserve.protocol.info import PoolingInfo
+from splitserve.protocol.messages import Abort, CachedTokens
+from splitserve.protocol.status import HandoffStatus
 
 KEY = "open-sesame"
 MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=2</script> **a** &amp;'

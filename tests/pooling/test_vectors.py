@@ -15,7 +15,8 @@ from scheduler_rig import FakeGuides
 from sleeping import update_while_released
 from splitserve.errors import StartupError
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import GenerationRequest, PooledPrompt, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, PooledPrompt, Sampling
 from splitserve.runner.residence import Residence
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.scheduler import Scheduler

@@ -10,7 +10,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from logit_rig import LogitRig
-from splitserve.protocol.messages import Grammar, Inspection, Shaping
+from splitserve.protocol.requests import Grammar, Inspection, Shaping
 from splitserve.scheduler.guides import Guide
 from tiny_models import VOCAB_SIZE, distinct_ids, reference_greedy, reference_model
 

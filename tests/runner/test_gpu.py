@@ -8,7 +8,7 @@ import triton
 
 from logit_rig import LogitRig, assert_as_exact_as_transformers
 from splitserve.bench.shapes import SHAPES
-from splitserve.protocol.messages import Inspection, Sampling, Shaping
+from splitserve.protocol.requests import Inspection, Sampling, Shaping
 from splitserve.scheduler.step import PageGrant, RowExtras, RowSetup, StepPlan
 from tiny_models import write_tiny_model
 

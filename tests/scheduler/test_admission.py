@@ -5,7 +5,7 @@ import pytest
 from fake_runner import reference_output
 from scheduler_rig import FRONTEND, Rig
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
+from splitserve.protocol.requests import Grammar, Inspection, Sampling, Shaping
 from splitserve.scheduler.guides import Refusal
 from splitserve.scheduler.request import RequestKey
 from splitserve.scheduler.waiting import MAX_OVERTAKES

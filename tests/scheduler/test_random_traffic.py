@@ -12,7 +12,7 @@ from scheduler_rig import Rig
 from splitserve.cache.sliding import max_claim
 from splitserve.options import SchedulerOptions
 from splitserve.options.tiers import WritePolicy
-from splitserve.protocol.messages import Grammar, Inspection, Sampling, Shaping
+from splitserve.protocol.requests import Grammar, Inspection, Sampling, Shaping
 from splitserve.scheduler.step import DraftShape, RoundOffer
 from stepped_tiers import SteppedTiers
 

@@ -8,7 +8,8 @@ from scheduler_rig import FRONTEND, Rig
 from splitserve.cache.kv import CacheKey
 from splitserve.cache.pool import PoolCorruptedError
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import CachedTokens, Sampling
+from splitserve.protocol.messages import CachedTokens
+from splitserve.protocol.requests import Sampling
 
 
 def prompt(length, first=0):

@@ -4,7 +4,7 @@ from collections import Counter
 
 from fake_runner import reference_output
 from scheduler_rig import Rig
-from splitserve.protocol.messages import DraftCounts
+from splitserve.protocol.status import DraftCounts
 from splitserve.scheduler.step import DraftShape, RoundOffer
 
 OFFERS = (

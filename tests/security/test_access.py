@@ -10,7 +10,7 @@ from fastapi.openapi.utils import get_openapi
 
 from splitserve.api.access import AccessRules
 from splitserve.api.app import build_app
-from splitserve.launch.nodes import RouterNode, WorkerNode
+from splitserve.launch.sites import RouterSite, WorkerSite
 from splitserve.options import RouterOptions, ServeOptions, from_mapping
 from splitserve.routing.discovery import fixed_workers
 
@@ -30,14 +30,14 @@ async def locked(kind):
     """A client of a server with both keys, and the methods of each of its paths."""
     listener = SimpleNamespace(url="http://here:1", is_loopback=True, admin_key=None)
     if kind == "router":
-        node = RouterNode(listener, from_mapping(RouterOptions, {}), fixed_workers([]), {})
+        site = RouterSite(listener, from_mapping(RouterOptions, {}), fixed_workers([]), {})
     else:
-        node = WorkerNode(listener, None, from_mapping(ServeOptions, {"model": "m", "skip_tokenizer_init": True}))
+        site = WorkerSite(listener, None, from_mapping(ServeOptions, {"model": "m", "skip_tokenizer_init": True}))
     rules = AccessRules(lambda: [b"user"], lambda: [b"root"], allows_control=True)
-    app = build_app(node.frontend, node.probes, rules, node.routes, None)
+    app = build_app(site.frontend, site.probes, rules, site.routes, None)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://in-process") as client:
         yield client, get_openapi(title="-", version="-", routes=app.routes)["paths"]
-    await node.frontend.close()
+    await site.frontend.close()
 
 
 @pytest.mark.parametrize(("kind", "own_open_path"), [("worker", "/engines"), ("router", "/report")])

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from drafting_engine import DraftingEngine, drafting, request
 from in_process_handoff import hand_off
-from splitserve.protocol.messages import Inspection, NamedProcessor, Sampling, Shaping
 from splitserve.protocol.records import record_type
+from splitserve.protocol.requests import Inspection, NamedProcessor, Sampling, Shaping
 from splitserve.runner.speculation import offers
 from splitserve.runner.speculation.rounds import Round
 from splitserve.scheduler.guides import Guide, Prepared

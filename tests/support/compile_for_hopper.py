@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from adapter_cases import random_slots
 from kernel_cases import Step, empty_labels, latent_case, random_norm, random_rotary, tiles_case
 from quantized_cases import random_quantized
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles

@@ -7,7 +7,9 @@ from unittest import mock
 
 from scheduler_rig import Answer, FakeGuides
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import DraftCounts, GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Sampling
+from splitserve.protocol.status import DraftCounts
 from splitserve.runner import startup
 from splitserve.scheduler.scheduler import Scheduler
 

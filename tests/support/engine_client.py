@@ -16,7 +16,9 @@ from scheduler_rig import Answer
 from splitserve.engine.process import EngineProcess
 from splitserve.options import ServeOptions, from_mapping
 from splitserve.protocol import messages
+from splitserve.protocol.requests import GenerationRequest, Handoff, Sampling
 from splitserve.protocol.secret import ClusterSecret
+from splitserve.protocol.status import EngineStatus
 
 DEADLINE_S = 120.0
 POLL_INTERVAL_S = 0.02
@@ -75,10 +77,8 @@ class Client:
         return self._status
 
     def prepare(self, prompt_ids, max_new_tokens, *, sampling=None, handoff=None, rid=None, **fields):
-        sampling = sampling or messages.Sampling()
-        request = messages.GenerationRequest(
-            prompt_ids=prompt_ids, sampling=sampling, max_new_tokens=max_new_tokens, **fields
-        )
+        sampling = sampling or Sampling()
+        request = GenerationRequest(prompt_ids=prompt_ids, sampling=sampling, max_new_tokens=max_new_tokens, **fields)
         rid = rid or f"r{next(_numbers)}"
         self._answers[rid] = Answer(messages.Submit(rid=rid, attempt=0, request=request, handoff=handoff))
         return self._answers[rid]
@@ -124,7 +124,7 @@ class Client:
         if isinstance(message, messages.Outputs):
             for output in message.outputs:
                 self._answers[output.rid].hear(output)
-        elif isinstance(message, messages.EngineStatus):
+        elif isinstance(message, EngineStatus):
             self._num_unanswered_beats -= 1
             self._status = message
         elif isinstance(message, messages.RollCall):
@@ -145,8 +145,8 @@ class RunningEngine:
     def handoff(self):
         """The two sides of a handoff from this engine, in a new room."""
         room = next(_numbers)
-        receive = messages.Handoff(side="receive", room=room, host="127.0.0.1", port=self.info.bootstrap_port)
-        return messages.Handoff(side="send", room=room), receive
+        receive = Handoff(side="receive", room=room, host="127.0.0.1", port=self.info.bootstrap_port)
+        return Handoff(side="send", room=room), receive
 
     def hold(self, after_steps=0):
         """Make a fake engine's runner stand still, once it has run that many more steps."""

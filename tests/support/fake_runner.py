@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from splitserve.cache.groups import CacheGroup, FullAttention, SlidingWindow
-from splitserve.protocol.messages import ModelInfo, PromptRecords, Sampling
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import PromptRecords
+from splitserve.protocol.requests import Sampling
 from splitserve.scheduler.step import Capacity, StepResult
 from splitserve.transfer.memory import Landing
 

@@ -8,7 +8,7 @@ from unittest import mock
 import servers
 from fake_runner import reference_output
 from servers import Server, generate_body, wait_until
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 
 USE_FAKE_ENGINE = "import splitserve.engine.process; splitserve.engine.process.ENTRY_MODULE = 'fake_engine_main'\n"
 ENDLESS = 3000  # tokens, which take a slowed engine longer than any test waits

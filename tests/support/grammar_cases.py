@@ -5,7 +5,7 @@ import re
 
 import jsonschema
 
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 BACKENDS = ["llguidance", "xgrammar"]
 

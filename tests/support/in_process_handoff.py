@@ -5,7 +5,8 @@ import time
 
 from scheduler_rig import Answer, FakeGuides
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import GenerationRequest, Handoff, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Handoff, Sampling
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.runner.startup import start_runner
 from splitserve.scheduler.scheduler import Scheduler

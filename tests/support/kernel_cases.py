@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.rows import DeviceRows
 from splitserve.scheduler.step import PageGrant, RowSetup
 from splitserve_kernels import rows_twin

@@ -11,8 +11,9 @@ import transformers
 from scheduler_rig import FakeGuides
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ServeOptions, from_mapping
-from splitserve.protocol.messages import GenerationRequest, Sampling, Submit
+from splitserve.protocol.messages import Submit
 from splitserve.protocol.records import record_type
+from splitserve.protocol.requests import GenerationRequest, Sampling
 from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.builder import RunnerBuilder
 from splitserve.runner.device import select_device, select_kernels

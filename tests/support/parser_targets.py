@@ -23,6 +23,18 @@ from splitserve.frontend.stops import StopMatcher
 from splitserve.options import FrontendOptions
 from splitserve.protocol import calls, messages
 from splitserve.protocol.decoding import UNREADABLE
+from splitserve.protocol.info import VisionInfo
+from splitserve.protocol.requests import (
+    GenerationRequest,
+    Grammar,
+    Handoff,
+    Inspection,
+    NamedProcessor,
+    Picture,
+    Sampling,
+    Shaping,
+)
+from splitserve.protocol.status import DraftCounts, EngineStatus
 from splitserve.scheduler.validation import InvalidRequestError, RequestLimits, checked_request
 from splitserve.transfer import frames
 from splitserve.transfer.channel import Channel
@@ -46,7 +58,7 @@ MESSAGEPACK_WORDS = [
     b"\x91" * 2000,
 ]
 
-VISION = messages.VisionInfo(image_token_id=9, token_side=1, patches_per_token=1, max_picture_tokens=4)
+VISION = VisionInfo(image_token_id=9, token_side=1, patches_per_token=1, max_picture_tokens=4)
 LIMITS = RequestLimits(vocab_size=100, hidden_size=1, context_length=32, max_total_tokens=64, vision=VISION)
 CALL_TYPES = {each.__name__: each for each in calls.EngineCall.__subclasses__()}
 TO_ENGINE, TO_FRONTEND = (msgspec.msgpack.Decoder(kind) for kind in (messages.ToEngine, messages.ToFrontend))
@@ -83,31 +95,31 @@ def check_submit(submit):
 
 def engine_messages():
     def submit(handoff=None, **fields):
-        sampling = messages.Sampling(temperature=0.5, top_k=3, top_p=0.5, min_p=0.5, seed=1, sample_index=1)
-        request = messages.GenerationRequest(prompt_ids=[1, 9, 9, 4], sampling=sampling, max_new_tokens=5, **fields)
+        sampling = Sampling(temperature=0.5, top_k=3, top_p=0.5, min_p=0.5, seed=1, sample_index=1)
+        request = GenerationRequest(prompt_ids=[1, 9, 9, 4], sampling=sampling, max_new_tokens=5, **fields)
         return messages.Submit(rid="r", attempt=0, request=request, handoff=handoff, report_interval=2)
 
     def call(arguments):
         return messages.CallRequest(1, type(arguments).__name__, pack(arguments))
 
-    shaping = messages.Shaping(
+    shaping = Shaping(
         repetition_penalty=1.5,
         logit_bias={3: 1.0},
-        processor=messages.NamedProcessor(name="p", params={"a": [1, {"b": None}]}),
-        grammar=messages.Grammar(kind="regex", source="a", after_token_id=2),
+        processor=NamedProcessor(name="p", params={"a": [1, {"b": None}]}),
+        grammar=Grammar(kind="regex", source="a", after_token_id=2),
     )
     finish = messages.Finish(reason="stop", matched_token_id=2)
     return [
-        submit(messages.Handoff(side="send", room=1), output_ids=[5], stop_token_ids=[2], cache_salt="s", priority=1),
+        submit(Handoff(side="send", room=1), output_ids=[5], stop_token_ids=[2], cache_salt="s", priority=1),
         submit(shaping=shaping, adapter="digest"),
-        submit(inspection=messages.Inspection(num_top=2, chosen_ids=[3], hidden_states=True, prompt_position=1)),
+        submit(inspection=Inspection(num_top=2, chosen_ids=[3], hidden_states=True, prompt_position=1)),
         submit(prompt_embeds=bytes(16)),
-        submit(pictures=[messages.Picture(position=1, rows=1, columns=2, pixels=bytes(6), digest=bytes(32))]),
+        submit(pictures=[Picture(position=1, rows=1, columns=2, pixels=bytes(6), digest=bytes(32))]),
         messages.TakeOver("r", 1, [3]),
         call(calls.ChangeSettings({"a": 1})),
         call(calls.LoadAdapter(calls.AdapterSource("name", "folder"))),
         messages.Outputs([messages.Output("r", 0, 0, [1, 2], finish, messages.CachedTokens(), laps_s={"send": 1.0})]),
-        messages.EngineStatus(engine_id="e", num_running=1, drafts=messages.DraftCounts(1, 2, 1)),
+        EngineStatus(engine_id="e", num_running=1, drafts=DraftCounts(1, 2, 1)),
         messages.FrontendBundle(options=FrontendOptions(), files={"a": b"b"}),
     ]
 

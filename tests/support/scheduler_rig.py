@@ -7,7 +7,8 @@ from functools import partial
 
 from fake_runner import FakeRunner, draw, fake_capacity, fake_model, record_after, reference_slots
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import GenerationRequest, Handoff, Sampling, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Handoff, Sampling
 from splitserve.scheduler.guides import Guide, Prepared
 from splitserve.scheduler.request import Direction, RequestKey
 from splitserve.scheduler.scheduler import Scheduler

@@ -14,8 +14,10 @@ import zmq
 from servers import PATIENCE_S
 from splitserve.options import FrontendOptions
 from splitserve.protocol import messages
+from splitserve.protocol.info import EngineInfo, ModelInfo
 from splitserve.protocol.prefixes import BLOCK_TOKENS, marks_of
 from splitserve.protocol.secret import ClusterSecret
+from splitserve.protocol.status import EngineStatus
 
 
 class Attempt:
@@ -151,7 +153,7 @@ class ScriptedWorker:
             case messages.Hello():
                 return self._info()
             case messages.Heartbeat():
-                return messages.EngineStatus(engine_id=self.url, **self.status)
+                return EngineStatus(engine_id=self.url, **self.status)
             case messages.FetchFrontend():
                 return self._bundle
             case messages.CallRequest():
@@ -164,7 +166,7 @@ class ScriptedWorker:
         return None
 
     def _info(self):
-        model = messages.ModelInfo(
+        model = ModelInfo(
             model_path="scripted",
             model_type="llama",
             architectures=[],
@@ -175,7 +177,7 @@ class ScriptedWorker:
             kv_fingerprint=self._model + self._kv,
             pooling=self._pooling,
         )
-        return messages.EngineInfo(
+        return EngineInfo(
             protocol_version=messages.PROTOCOL_VERSION,
             engine_id=self.url,
             role=self._role,

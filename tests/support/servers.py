@@ -113,7 +113,7 @@ class Server:
         return self.http.get("/workers").json()["workers"]
 
     def load(self):
-        """A worker's, as of now. Its gauges and `/workers` may still show what an earlier test did."""
+        """A worker's, as of now. `/workers` may still show what an earlier test did."""
         return self.http.get("/v1/loads").json()["loads"][0]
 
     def metric(self, name, **labels):

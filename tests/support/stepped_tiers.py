@@ -5,7 +5,7 @@ from itertools import takewhile
 from unittest import mock
 
 from splitserve.options import TierOptions
-from splitserve.protocol.messages import TierStatus
+from splitserve.protocol.status import TierStatus
 from splitserve.scheduler.tiers import Tiers
 from splitserve.transfer.tiers import blocks
 from splitserve.transfer.tiers.hierarchy import Hierarchy

@@ -16,7 +16,7 @@ from sleeping import shapes_left_behind, update_while_released
 from splitserve.errors import StartupError
 from splitserve.loading.checkpoint import Checkpoint
 from splitserve.options import ModelOptions
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner import builder
 from splitserve.runner.layout import StepLayout, StepSize
 from splitserve.runner.live_weights import LiveWeights

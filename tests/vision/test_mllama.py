@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from in_process_handoff import hand_off
 from logit_rig import worst_error
 from splitserve.errors import StartupError
-from splitserve.protocol.messages import GenerationRequest, Inspection, Sampling, Shaping, Submit
+from splitserve.protocol.messages import Submit
+from splitserve.protocol.requests import GenerationRequest, Inspection, Sampling, Shaping
 from splitserve.runner import builder
 from splitserve.runner.layout import StepLayout, StepSize
 from splitserve.runner.memory import Memory

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 import scheduler_rig
 from fake_runner import fake_capacity, reference_output
-from splitserve.protocol.messages import Picture, VisionInfo
+from splitserve.protocol.info import VisionInfo
 from splitserve.protocol.prefixes import key_ids_of
+from splitserve.protocol.requests import Picture
 from splitserve.routing.policies import Prompt
 from splitserve.scheduler import pictures, waiting
 from stepped_tiers import SteppedTiers

@@ -1,7 +1,7 @@
 import pytest
 
 from drafting_engine import DraftingEngine, drafting, request
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from tiny_models import write_tiny_model
 from tiny_vision import noise_image
 from vision_rig import VisionRig

@@ -14,7 +14,7 @@ from splitserve.frontend.images.given import GivenImage, given_image
 from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, FieldNames, Query, Rid, new_rid
 from splitserve.frontend.sampling import UNSUPPORTED_SAMPLING, SamplingFields, TokenCount
 from splitserve.frontend.serving import Serving
-from splitserve.protocol.messages import Grammar, Inspection
+from splitserve.protocol.requests import Grammar, Inspection
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512

@@ -26,8 +26,8 @@ from splitserve.frontend.fields import Unsupported
 from splitserve.frontend.query import FieldNames, Query, check_batch_size, split_prompts
 from splitserve.frontend.sampling import Temperature, TokenCount, TokenId
 from splitserve.frontend.serving import read_serving
-from splitserve.protocol.messages import Grammar, Inspection
 from splitserve.protocol.records import MAX_TOP_LOGPROBS
+from splitserve.protocol.requests import Grammar, Inspection
 
 DEFAULT_COMPLETION_TOKENS = 16
 

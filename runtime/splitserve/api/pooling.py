@@ -27,7 +27,7 @@ from splitserve.frontend.pooling import (
 from splitserve.frontend.query import PoolingTask, Query, check_batch_size, split_prompts
 from splitserve.frontend.sampling import TokenId
 from splitserve.frontend.service import Frontend
-from splitserve.protocol.messages import PoolingInfo
+from splitserve.protocol.info import PoolingInfo
 
 
 class TextInput(msgspec.Struct, forbid_unknown_fields=True):

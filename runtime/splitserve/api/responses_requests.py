@@ -29,7 +29,7 @@ from splitserve.frontend.fields import Unsupported, read_fields
 from splitserve.frontend.query import FieldNames, Query
 from splitserve.frontend.sampling import TokenCount
 from splitserve.frontend.serving import read_serving
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 NOTHING_IS_STORED = "this server stores no responses"
 _STORED_STATE = ("previous_response_id", "conversation", "prompt", "store", "background")

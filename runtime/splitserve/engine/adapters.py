@@ -11,7 +11,7 @@ from splitserve.engine.link import Link
 from splitserve.errors import StartupError
 from splitserve.options.adapters import AdapterOptions, AdapterSource
 from splitserve.protocol.calls import NOT_HERE, DeclareAdapters, LoadAdapter, RefusedError, UnloadAdapter
-from splitserve.protocol.messages import HeldAdapters, NamedAdapter
+from splitserve.protocol.info import HeldAdapters, NamedAdapter
 from splitserve.scheduler.adapters import Adapter, AdapterSlots
 
 logger = logging.getLogger(__name__)

@@ -33,7 +33,8 @@ from splitserve.engine.trainer_groups import TrainerGroups
 from splitserve.engine.weight_updates import Weights, WeightUpdates
 from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
-from splitserve.protocol.messages import PROTOCOL_VERSION, EngineInfo, FrontendBundle
+from splitserve.protocol.info import EngineInfo
+from splitserve.protocol.messages import PROTOCOL_VERSION, FrontendBundle
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.runner.startup import StartedRunner, start_runner
 from splitserve.scheduler.scheduler import Scheduler

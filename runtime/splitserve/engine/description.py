@@ -6,7 +6,7 @@ from splitserve.engine.desk import Desk
 from splitserve.engine.link import Link
 from splitserve.options import ServeOptions, flatten
 from splitserve.protocol.calls import BeginDrain, DescribeEngine, EngineDescription, MemoryUsage
-from splitserve.protocol.messages import EngineStatus
+from splitserve.protocol.status import EngineStatus
 
 
 def offer_description(

@@ -21,7 +21,8 @@ from splitserve.engine.link import Link
 from splitserve.errors import StartupError
 from splitserve.protocol.calls import EngineCall, RefusedError, RelayAbort
 from splitserve.protocol.decoding import UNREADABLE
-from splitserve.protocol.messages import CallRequest, CallResult, Message, Present, RollCall
+from splitserve.protocol.messages import CallRequest, CallResult, Present, RollCall
+from splitserve.protocol.values import Message
 
 logger = logging.getLogger(__name__)
 

@@ -13,24 +13,24 @@ from msgspec.structs import replace
 from splitserve.engine.inbox import Inbox, Lapsed
 from splitserve.engine.router_socket import RouterSocket
 from splitserve.protocol.decoding import UNREADABLE
+from splitserve.protocol.info import EngineInfo
 from splitserve.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_TIMEOUT_S,
     Abort,
     CallRequest,
-    EngineInfo,
-    EngineStatus,
     FetchFrontend,
     Finish,
     FrontendBundle,
     Heartbeat,
     Hello,
-    Message,
     Output,
     Outputs,
     Present,
     ToEngine,
 )
+from splitserve.protocol.status import EngineStatus
+from splitserve.protocol.values import Message
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 from msgspec.structs import astuple
 
-from splitserve.protocol.messages import DraftCounts, EngineStatus, GrammarStatus, HandoffStatus
+from splitserve.protocol.status import DraftCounts, EngineStatus, GrammarStatus, HandoffStatus
 from splitserve.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from splitserve.engine.desk import Desk
 from splitserve.protocol.calls import RefusedError, StartProfile, StopProfile
-from splitserve.protocol.messages import EngineInfo
+from splitserve.protocol.info import EngineInfo
 from splitserve.scheduler.step import Capacity, PendingStep, Runner, StepPlan
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from splitserve.engine.desk import Desk, as_refusal
 from splitserve.engine.loop import EngineLoop
 from splitserve.protocol import calls
 from splitserve.protocol.calls import RefusedError
-from splitserve.protocol.messages import HEARTBEAT_INTERVAL_S, ModelInfo
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import HEARTBEAT_INTERVAL_S
 from splitserve.scheduler.request import Request
 from splitserve.transfer.peer import PeerTransfers
 

@@ -11,8 +11,9 @@ from splitserve.frontend.errors import BadRequestError, RequestError, error_of
 from splitserve.frontend.query import Query
 from splitserve.frontend.shaping import client_field
 from splitserve.frontend.stops import StopMatcher
-from splitserve.protocol.messages import Finish, Inspection
+from splitserve.protocol.messages import Finish
 from splitserve.protocol.records import record_type
+from splitserve.protocol.requests import Inspection
 from splitserve.routing.generation import Generation
 
 Records = npt.NDArray[np.void]  # one for each position, with the fields of `record_type`

@@ -17,7 +17,8 @@ from splitserve.frontend.pairing import Order
 from splitserve.frontend.query import Query
 from splitserve.frontend.request_log import RequestLog
 from splitserve.frontend.requests import looks_ahead
-from splitserve.protocol.messages import Finish, GenerationRequest, Sampling
+from splitserve.protocol.messages import Finish
+from splitserve.protocol.requests import GenerationRequest, Sampling
 from splitserve.routing.dispatch import ABORTED, Dispatcher
 from splitserve.routing.generation import Generation
 from splitserve.routing.link import EngineLink

@@ -18,7 +18,8 @@ from splitserve.frontend.model_defaults import read_model_defaults
 from splitserve.frontend.preferences import read_preferences
 from splitserve.frontend.tokenizer import Tokenizer, import_auto_tokenizer
 from splitserve.options import FrontendOptions
-from splitserve.protocol.messages import FrontendBundle, ModelInfo
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import FrontendBundle
 from splitserve.routing.link import EngineLink
 
 

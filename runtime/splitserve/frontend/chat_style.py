@@ -14,7 +14,7 @@ from splitserve.frontend.shaping import GRAMMAR_KINDS, grammar_of
 from splitserve.frontend.tokenizer import TemplateError, Tokenizer
 from splitserve.frontend.tool_grammar import tool_grammar
 from splitserve.options import FrontendOptions
-from splitserve.protocol.messages import Grammar, NamedProcessor
+from splitserve.protocol.requests import Grammar, NamedProcessor
 from splitserve.scheduler.validation import MAX_LOGIT_BIAS
 
 

@@ -8,7 +8,8 @@ from prometheus_client.registry import Collector
 
 from splitserve.frontend.catalog import Catalog
 from splitserve.frontend.metrics import LABELS, add_distribution
-from splitserve.protocol.messages import Distribution, EngineInfo, EngineStatus, TierStatus
+from splitserve.protocol.info import EngineInfo
+from splitserve.protocol.status import Distribution, EngineStatus, TierStatus
 from splitserve.routing.pool import EnginePool
 
 ENGINE_LABELS = (*LABELS, "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")

@@ -18,7 +18,7 @@ from splitserve.frontend.query import Query
 from splitserve.frontend.requests import MAX_LOGPROBS, Limits, build_requests, count_logprobs, too_many_logprobs
 from splitserve.frontend.shaping import GRAMMAR_KINDS
 from splitserve.frontend.stops import compile_stop_regex
-from splitserve.protocol.messages import GenerationRequest, Picture
+from splitserve.protocol.requests import GenerationRequest, Picture
 
 # Each sample takes its own copy of these to its engine.
 MAX_REPEATED_TOKENS = 2**24

@@ -12,7 +12,8 @@ from splitserve.frontend.answer import Answer
 from splitserve.frontend.pairing import NO_TRANSFER_HOST
 from splitserve.frontend.serving import Serving
 from splitserve.options import MetricsOptions
-from splitserve.protocol.messages import CachedTokens, Distribution
+from splitserve.protocol.messages import CachedTokens
+from splitserve.protocol.status import Distribution
 from splitserve.protocol.tally import Tally
 
 FIRST_TOKEN_BOUNDS_S = (0.1, 0.2, 0.4, 0.6, 0.8, 1, 2, 4, 6, 8, 10, 20, 40, 60, 80, 100, 200, 400)

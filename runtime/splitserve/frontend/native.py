@@ -26,7 +26,7 @@ from splitserve.frontend.query import (
 )
 from splitserve.frontend.sampling import UNSUPPORTED_SAMPLING, SamplingParams, TokenCount, TokenId
 from splitserve.frontend.serving import Serving, read_serving
-from splitserve.protocol.messages import Inspection
+from splitserve.protocol.requests import Inspection
 
 DEFAULT_MAX_NEW_TOKENS = 128
 UNSUPPORTED_IN_GENERATE = {name: neutral for name, neutral in UNSUPPORTED_EVERYWHERE.items() if name != "image_data"}

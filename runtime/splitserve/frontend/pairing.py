@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.intake import Job
 from splitserve.frontend.serving import Bootstrap, Pin, Serving
-from splitserve.protocol.messages import GenerationRequest, Handoff
+from splitserve.protocol.requests import GenerationRequest, Handoff
 from splitserve.routing.generation import without_prompt_records
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity, prefer_decoders

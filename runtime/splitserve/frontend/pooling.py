@@ -27,7 +27,7 @@ from splitserve.frontend.sampling import SamplingFields, TokenId
 from splitserve.frontend.score import MAX_REPEATED_QUERY
 from splitserve.frontend.score import UNSUPPORTED as UNSUPPORTED_IN_SCORES
 from splitserve.frontend.serving import read_serving
-from splitserve.protocol.messages import PoolingInfo
+from splitserve.protocol.info import PoolingInfo
 
 Json = dict[str, Any]
 Vector = npt.NDArray[np.float32]

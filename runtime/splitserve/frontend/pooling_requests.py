@@ -4,7 +4,8 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.query import PoolingTask, Query
 from splitserve.frontend.requests import Limits, check_ids
-from splitserve.protocol.messages import GenerationRequest, PooledPrompt, PoolingInfo, Sampling
+from splitserve.protocol.info import PoolingInfo
+from splitserve.protocol.requests import GenerationRequest, PooledPrompt, Sampling
 
 
 def pooling_request(query: Query, model: ServedModel, limits: Limits) -> GenerationRequest:

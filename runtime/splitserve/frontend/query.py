@@ -17,7 +17,7 @@ from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.parsers.parser import Layout
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.serving import Serving
-from splitserve.protocol.messages import Grammar, Inspection, NamedProcessor
+from splitserve.protocol.requests import Grammar, Inspection, NamedProcessor
 
 if TYPE_CHECKING:
     from splitserve.frontend.catalog import ServedModel

@@ -10,8 +10,9 @@ from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.query import Query
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.shaping import shaping_of
-from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Picture, Sampling
+from splitserve.protocol.info import ModelInfo
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_TOP_LOGPROBS
+from splitserve.protocol.requests import GenerationRequest, Inspection, Picture, Sampling
 from splitserve.scheduler.pictures import text_start
 
 GREEDY_BELOW_TEMPERATURE = 1e-6

@@ -15,7 +15,7 @@ from splitserve.frontend.fields import Unsupported, read_fields
 from splitserve.frontend.query import UNSUPPORTED_EVERYWHERE, FieldNames, Query, Rid, check_batch_size, new_rid
 from splitserve.frontend.sampling import SamplingFields, TokenId
 from splitserve.frontend.serving import read_serving
-from splitserve.protocol.messages import Inspection
+from splitserve.protocol.requests import Inspection
 
 MAX_REPEATED_QUERY = 2**24  # characters or ids: each item is joined with its own copy
 

@@ -8,7 +8,7 @@ from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.query import Query
 from splitserve.guidance.errors import GuideError
 from splitserve.guidance.formats import check_form
-from splitserve.protocol.messages import Grammar, NamedProcessor, Shaping
+from splitserve.protocol.requests import Grammar, NamedProcessor, Shaping
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_PARAMS_BYTES = 2**20

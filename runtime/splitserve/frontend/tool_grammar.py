@@ -8,7 +8,7 @@ from splitserve.frontend.chat import Tool, ToolUse
 from splitserve.frontend.errors import BadRequestError
 from splitserve.frontend.parsers.calls import parse_json
 from splitserve.frontend.parsers.formats import Spelling
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 from splitserve.protocol.structures import Choice, Format, JsonSchema, SeparatedTags, StructuralTag, Tag, TriggeredTags
 
 

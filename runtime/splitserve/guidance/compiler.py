@@ -10,7 +10,7 @@ from splitserve.guidance.matching import LoadedGrammar, TokenMasks, load_grammar
 from splitserve.guidance.sandbox import Sandbox
 from splitserve.guidance.sandbox_wire import Compiled, Job, Setup
 from splitserve.guidance.vocabulary import Vocabulary
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 QUICK_LANE_WIDTH = 4
 QUICK_CPU_S = 1.0  # a grammar that needs more starts over in the slow lane

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from splitserve.guidance.errors import GuideError
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 from splitserve.protocol.structures import (
     AnyText,
     Choice,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from splitserve.guidance.compiler import Compilation, Compiler, CompileTimeoutError
 from splitserve.guidance.errors import GuideError
 from splitserve.guidance.matching import LoadedGrammar
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 MAX_SOURCE_BYTES = 2**20
 MAX_PENDING = 1024  # distinct grammars

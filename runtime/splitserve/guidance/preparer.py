@@ -19,7 +19,9 @@ from splitserve.guidance.processors import ParamsError, Processors, installed_pr
 from splitserve.guidance.sandbox_wire import Setup
 from splitserve.guidance.vocabulary import VOCABULARY_FILES, read_added_tokens
 from splitserve.options.groups import GuidanceOptions
-from splitserve.protocol.messages import Grammar, GrammarStatus, ModelInfo, Shaping
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.requests import Grammar, Shaping
+from splitserve.protocol.status import GrammarStatus
 from splitserve.protocol.structures import JsonSchema
 from splitserve.scheduler.guides import Guide, Prepared, Refusal
 from splitserve.scheduler.request import Request

@@ -9,7 +9,8 @@ from importlib.metadata import entry_points
 from splitserve.errors import StartupError
 from splitserve.guidance.errors import GuideError
 from splitserve.guidance.plugin import ENTRY_POINT_GROUP, LogitProcessor, ProcessorContext
-from splitserve.protocol.messages import ModelInfo, NamedProcessor
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.requests import NamedProcessor
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import msgspec
 
 from splitserve.guidance.vocabulary import Vocabulary
 from splitserve.options.groups import GuidanceOptions
-from splitserve.protocol.messages import Grammar
+from splitserve.protocol.requests import Grammar
 
 LENGTH = struct.Struct("<Q")
 

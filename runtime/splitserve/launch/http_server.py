@@ -30,7 +30,7 @@ LAST_WRITE_TIMEOUT_S = 5
 KEEP_ALIVE_TIMEOUT_S = 75  # above common clients' own, or they would reuse a connection just as it closes
 
 
-class Node(Protocol):
+class Site(Protocol):
     """What an HTTP server stands in front of: a worker's own engines, or a router's workers."""
 
     frontend: Frontend
@@ -43,7 +43,7 @@ class Node(Protocol):
         """By another machine of the same worker. It counts as no signal, since this one's own may come too."""
 
     async def run(self) -> None:
-        """Never returns. Raises `StartupError` when the node cannot go on."""
+        """Never returns. Raises `StartupError` when the site cannot go on."""
 
     async def begin_drain(self) -> None:
         """Tell other frontends to take their requests elsewhere."""
@@ -84,21 +84,21 @@ class _Signals:
                     await self._came.wait()
 
 
-def serve_http(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
-    uvloop.run(_serve(listener, make_node, options))
+def serve_http(listener: Listener, make_site: Callable[[], Site], options: HttpOptions) -> None:
+    uvloop.run(_serve(listener, make_site, options))
 
 
-async def _serve(listener: Listener, make_node: Callable[[], Node], options: HttpOptions) -> None:
+async def _serve(listener: Listener, make_site: Callable[[], Site], options: HttpOptions) -> None:
     signals = _Signals()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.add)
-    node = make_node()
-    server = _Uvicorn(_config(listener, node, options))
+    site = make_site()
+    server = _Uvicorn(_config(listener, site, options))
     serving = asyncio.create_task(server.serve([listener.socket]))
     erase_bar()
     write_line(f"Listening on {listener.url}", sys.stdout)
-    running = asyncio.create_task(node.run())
-    stopping = asyncio.create_task(_drain_on_signal(node, server, signals, options))
+    running = asyncio.create_task(site.run())
+    stopping = asyncio.create_task(_drain_on_signal(site, server, signals, options))
     rotating = asyncio.create_task(_follow_rotation(listener))
     try:
         done, _ = await asyncio.wait([serving, running, stopping, rotating], return_when=asyncio.FIRST_COMPLETED)
@@ -108,17 +108,17 @@ async def _serve(listener: Listener, make_node: Callable[[], Node], options: Htt
         running.cancel()
         stopping.cancel()
         rotating.cancel()
-        await node.close()
+        await site.close()
         server.should_exit = True
         await serving
-        node.frontend.request_log.close()  # only now has the last request ended
-        node.frontend.tracer.close()
+        site.frontend.request_log.close()  # only now has the last request ended
+        site.frontend.tracer.close()
 
 
-def _config(listener: Listener, node: Node, options: HttpOptions) -> uvicorn.Config:
-    rules = AccessRules(listener.api_key, listener.admin_key, node.allows_control, listener.is_loopback)
+def _config(listener: Listener, site: Site, options: HttpOptions) -> uvicorn.Config:
+    rules = AccessRules(listener.api_key, listener.admin_key, site.allows_control, listener.is_loopback)
     config = uvicorn.Config(
-        build_app(node.frontend, node.probes, rules, node.routes, options.sse_keep_alive_interval),
+        build_app(site.frontend, site.probes, rules, site.routes, options.sse_keep_alive_interval),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -142,8 +142,8 @@ async def _follow_rotation(listener: Listener) -> None:
         await asyncio.to_thread(listener.refresh)
 
 
-async def _drain_on_signal(node: Node, server: _Uvicorn, signals: _Signals, options: HttpOptions) -> None:
-    await signals.until(lambda: signals.count > 0 or node.is_asked_to_drain)
+async def _drain_on_signal(site: Site, server: _Uvicorn, signals: _Signals, options: HttpOptions) -> None:
+    await signals.until(lambda: signals.count > 0 or site.is_asked_to_drain)
     server.stop_keeping_connections()
     max_signals = 1  # that do not cut the drain short
     if options.shutdown_delay:
@@ -152,12 +152,12 @@ async def _drain_on_signal(node: Node, server: _Uvicorn, signals: _Signals, opti
                 await signals.until(lambda: signals.count > 1)
             max_signals = 2
     timeout_s = options.drain_timeout
-    node.frontend.refusal = "the server is shutting down"
+    site.frontend.refusal = "the server is shutting down"
     logger.info("Shutting down once open requests have finished; a second signal cuts them off")
     try:
         async with asyncio.timeout(timeout_s):
-            await node.begin_drain()
-            while signals.count <= max_signals and (node.frontend.num_open_calls or await node.has_remote_work()):  # noqa: ASYNC110
+            await site.begin_drain()
+            while signals.count <= max_signals and (site.frontend.num_open_calls or await site.has_remote_work()):  # noqa: ASYNC110
                 await asyncio.sleep(DRAIN_POLL_INTERVAL_S)
     except TimeoutError:
         logger.warning("Cutting off the requests that are still open after --drain-timeout (%g s)", timeout_s)

@@ -53,9 +53,9 @@ def _route(argv: Sequence[str]) -> None:
     hide_torch()
     # Imported only now, so that a wrong flag is refused at once.
     from splitserve.launch.http_server import serve_http
-    from splitserve.launch.nodes import RouterNode
+    from splitserve.launch.sites import RouterSite
 
-    serve_http(listener, lambda: RouterNode(listener, options, states, hints), options.http)
+    serve_http(listener, lambda: RouterSite(listener, options, states, hints), options.http)
 
 
 def _named_workers(flags: argparse.Namespace) -> dict[str, WorkerHint]:

@@ -37,8 +37,8 @@ def _serve(argv: Sequence[str]) -> None:
         hide_torch()
         # Imported only now, so that the second they take passes while the engine starts.
         from splitserve.launch.http_server import serve_http
-        from splitserve.launch.nodes import WorkerNode
+        from splitserve.launch.sites import WorkerSite
 
-        serve_http(listener, lambda: WorkerNode(listener, engines, options), options.http)
+        serve_http(listener, lambda: WorkerSite(listener, engines, options), options.http)
     finally:
         engines.stop()

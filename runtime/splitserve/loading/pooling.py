@@ -18,7 +18,7 @@ from splitserve.loading.weights import check_match, open_safetensors
 from splitserve.models.bert import Encoder
 from splitserve.models.decoder import Decoder
 from splitserve.options import ModelOptions
-from splitserve.protocol.messages import PoolingInfo
+from splitserve.protocol.info import PoolingInfo
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderShape, dense_layers
 from splitserve.models.vision import VisionDecoder, vision_tower
-from splitserve.protocol.messages import VisionInfo
+from splitserve.protocol.info import VisionInfo
 from splitserve.quiet import quiet_import
 
 

@@ -13,7 +13,7 @@ from splitserve.layers.weights import Linear, RMSNorm, StackedLinear, uninitiali
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderLayer, DecoderShape, GatedMlp, self_attention
 from splitserve.models.vision import TileDecoder, vision_tower
-from splitserve.protocol.messages import VisionInfo
+from splitserve.protocol.info import VisionInfo
 from splitserve.protocol.prefixes import BLOCK_TOKENS
 from splitserve.quiet import quiet_import
 

@@ -11,7 +11,7 @@ from splitserve.layers.grid_rotary import GridAttention, GridRotary
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import DecoderLayer, DecoderShape, GatedMlp, SelfAttention
 from splitserve.models.vision import VisionDecoder, vision_tower
-from splitserve.protocol.messages import VisionInfo
+from splitserve.protocol.info import VisionInfo
 from splitserve.quiet import quiet_import
 
 MAX_PICTURE_TOKENS = 16384

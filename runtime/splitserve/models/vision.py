@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from splitserve.models.blueprint import Blueprint
 from splitserve.models.decoder import Decoder
-from splitserve.protocol.messages import VisionInfo
+from splitserve.protocol.info import VisionInfo
 
 
 class VisionDecoder(Decoder):

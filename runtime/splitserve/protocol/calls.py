@@ -6,8 +6,10 @@ A call's class name is its name on the wire, so that never changes. An engine re
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from splitserve.options.adapters import AdapterSource
-from splitserve.protocol.messages import AbortOrder, EngineStatus, Value
+from splitserve.protocol.messages import AbortOrder
+from splitserve.protocol.status import EngineStatus
 from splitserve.protocol.trainer import Announced, Membership
+from splitserve.protocol.values import Value
 
 Result = TypeVar("Result")
 MemoryTag = Literal["kv_cache", "weights"]

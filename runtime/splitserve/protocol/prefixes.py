@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from splitserve.protocol.messages import GenerationRequest, Picture
+from splitserve.protocol.requests import GenerationRequest, Picture
 
 BLOCK_TOKENS = 64
 DIGEST_TOKENS = 8  # whose ids take as many bytes as a SHA-256

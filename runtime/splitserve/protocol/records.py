@@ -6,7 +6,7 @@ Logprobs are the model's own, before any temperature, penalty, bias or grammar.
 
 import numpy as np
 
-from splitserve.protocol.messages import Inspection
+from splitserve.protocol.requests import Inspection
 
 MAX_TOP_LOGPROBS = 128
 MAX_CHOSEN_IDS = 1024

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from splitserve.protocol.messages import Distribution
+from splitserve.protocol.status import Distribution
 
 
 class Tally:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from splitserve.protocol.messages import Value
+from splitserve.protocol.values import Value
 
 DEFAULT_GROUP = "weight_update_group"
 DEFAULT_TIMEOUT_S = 300.0

@@ -9,17 +9,10 @@ import time
 from collections.abc import Callable
 
 from splitserve.options import RoutingOptions
-from splitserve.protocol.messages import (
-    Abort,
-    CancelHandoff,
-    Finish,
-    GenerationRequest,
-    Handoff,
-    ModelInfo,
-    Output,
-    Submit,
-)
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import Abort, CancelHandoff, Finish, Output, Submit
 from splitserve.protocol.records import record_type
+from splitserve.protocol.requests import GenerationRequest, Handoff
 from splitserve.routing.generation import Generation, without_prompt_records
 from splitserve.routing.link import EngineLink, Receiver
 from splitserve.routing.moves import Moves

@@ -5,16 +5,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from splitserve.protocol.messages import (
-    CachedTokens,
-    DraftCounts,
-    Finish,
-    GenerationRequest,
-    Handoff,
-    ModelInfo,
-    Output,
-    PromptRecords,
-)
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords
+from splitserve.protocol.requests import GenerationRequest, Handoff
+from splitserve.protocol.status import DraftCounts
 from splitserve.routing.journey import Journey
 from splitserve.routing.link import EngineLink
 from splitserve.routing.placement import Affinity, Route

@@ -8,17 +8,10 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from splitserve.protocol.messages import (
-    CancelHandoff,
-    GenerationRequest,
-    Handoff,
-    ModelInfo,
-    Output,
-    PooledPrompt,
-    Sampling,
-    Submit,
-)
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import CancelHandoff, Output, Submit
 from splitserve.protocol.report import Probe
+from splitserve.protocol.requests import GenerationRequest, Handoff, PooledPrompt, Sampling
 from splitserve.routing.link import EngineLink, LinkError
 from splitserve.routing.pool import EnginePool
 from splitserve.routing.trials import Trials

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from splitserve.protocol.calls import EngineCall, WatchPrefixes
+from splitserve.protocol.info import EngineInfo
 from splitserve.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     HEARTBEAT_TIMEOUT_S,
@@ -18,8 +19,6 @@ from splitserve.protocol.messages import (
     AbortOrder,
     AboutAttempt,
     CallResult,
-    EngineInfo,
-    EngineStatus,
     FetchFrontend,
     Finish,
     FrontendBundle,
@@ -37,6 +36,7 @@ from splitserve.protocol.messages import (
     ToEngine,
     ToFrontend,
 )
+from splitserve.protocol.status import EngineStatus
 from splitserve.routing.answers import EngineAnswer, OpenCalls
 from splitserve.routing.cached_prefixes import CachedPrefixes
 from splitserve.routing.channel import Channel

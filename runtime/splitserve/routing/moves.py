@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from splitserve.protocol.messages import Handoff, OfferPages, Output, Submit, TakeOver
+from splitserve.protocol.messages import OfferPages, Output, Submit, TakeOver
+from splitserve.protocol.requests import Handoff
 from splitserve.routing.generation import Generation
 from splitserve.routing.link import EngineLink, Receiver
 from splitserve.routing.placement import Placer, possible_answerers

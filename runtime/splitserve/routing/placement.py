@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.options import RoutingOptions
-from splitserve.protocol.messages import GenerationRequest
+from splitserve.protocol.requests import GenerationRequest
 from splitserve.routing.link import EngineLink
 from splitserve.routing.policies import Policy, Prompt
 

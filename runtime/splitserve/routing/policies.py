@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from splitserve.options.parallel import RoutingPolicy
-from splitserve.protocol.messages import GenerationRequest
 from splitserve.protocol.prefixes import BLOCK_TOKENS, key_ids_of, marks_of, namespace_of
+from splitserve.protocol.requests import GenerationRequest
 from splitserve.routing.link import EngineLink
 
 COST_OF_REQUEST = 256  # in prompt tokens to compute; docs/routing.md says how it was chosen

@@ -8,8 +8,10 @@ from typing import TypeVar
 import zmq
 
 from splitserve.protocol.calls import EngineCall
-from splitserve.protocol.messages import EngineInfo, EngineStatus, Notice
+from splitserve.protocol.info import EngineInfo
+from splitserve.protocol.messages import Notice
 from splitserve.protocol.secret import ClusterSecret
+from splitserve.protocol.status import EngineStatus
 from splitserve.routing.answers import EngineAnswer
 from splitserve.routing.channel import Channel
 from splitserve.routing.link import EngineLink, News

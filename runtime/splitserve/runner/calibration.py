@@ -9,7 +9,7 @@ from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
 from splitserve.progress import tracked
-from splitserve.protocol.messages import Sampling
+from splitserve.protocol.requests import Sampling
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.sparsity import attention_layers
 from splitserve.scheduler.step import PageGrant, RowSetup, StepPlan

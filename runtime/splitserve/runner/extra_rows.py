@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from splitserve.protocol.messages import Shaping
+from splitserve.protocol.requests import Shaping
 from splitserve.runner.guided import GuidedAnswer
 from splitserve.runner.layout import StepLayout
 from splitserve.runner.staging import PendingTokens

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from splitserve.models.decoder import Decoder
-from splitserve.protocol.messages import Inspection, PromptRecords
+from splitserve.protocol.messages import PromptRecords
+from splitserve.protocol.requests import Inspection
 from splitserve.runner.extra_rows import ExtraEntry
 from splitserve.runner.forward import Computed
 from splitserve.runner.staging import download, upload

@@ -27,7 +27,7 @@ from splitserve.loading.weights import MAX_LOADING_THREADS, check_match, checkpo
 from splitserve.models.decoder import Decoder
 from splitserve.models.families import decoder_shape
 from splitserve.options import ModelOptions
-from splitserve.protocol.messages import ModelInfo
+from splitserve.protocol.info import ModelInfo
 from splitserve.runner.memory import GIB, device_memory
 from splitserve_kernels.quantized import Quantized
 

@@ -22,7 +22,7 @@ from splitserve.options.adapters import AdapterOptions
 from splitserve.options.compatibility import features_in
 from splitserve.options.speculation import SpeculationOptions
 from splitserve.protocol.calls import MemoryUsage
-from splitserve.protocol.messages import ModelInfo
+from splitserve.protocol.info import ModelInfo
 from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.builder import RunnerBuilder
 from splitserve.runner.device import select_device, select_kernels

@@ -12,8 +12,9 @@ from splitserve.layers.grid_rotary import GridRotary
 from splitserve.models.decoder import Decoder
 from splitserve.models.vision import VisionDecoder
 from splitserve.options import RunnerOptions
-from splitserve.protocol.messages import Picture, VisionInfo
+from splitserve.protocol.info import VisionInfo
 from splitserve.protocol.prefixes import DIGEST_TOKENS
+from splitserve.protocol.requests import Picture
 from splitserve.runner.forward import Embeds
 from splitserve.runner.grids import RowGrids
 from splitserve.runner.layout import StepLayout

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from splitserve.progress import stage, tracked
-from splitserve.protocol.messages import Inspection, Sampling, Shaping
+from splitserve.protocol.requests import Inspection, Sampling, Shaping
 from splitserve.runner.inspection import SLICE_TOKENS
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.scheduler.guides import Guide

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from splitserve.protocol.messages import DraftCounts
+from splitserve.protocol.status import DraftCounts
 from splitserve.protocol.tally import Tally
 
 QUEUE_TIME_BOUNDS_S = (

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.protocol.messages import Picture, VisionInfo
+from splitserve.protocol.info import VisionInfo
+from splitserve.protocol.requests import Picture
 
 MAX_PICTURES = 256  # of one request
 MIN_KEPT_TOKENS = 16384

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from splitserve.cache.kv import Allocation, CacheKey
-from splitserve.protocol.messages import CachedTokens, DraftCounts, Finish, Output, PromptRecords, Submit
+from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords, Submit
 from splitserve.protocol.prefixes import key_ids_of, namespace_of
+from splitserve.protocol.status import DraftCounts
 from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.step import RowExtras

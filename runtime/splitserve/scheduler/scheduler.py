@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from splitserve.cache.kv import KvCache
 from splitserve.cache.sliding import cache_for
 from splitserve.options import SchedulerOptions
-from splitserve.protocol.messages import Finish, ModelInfo, Output, Submit
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.messages import Finish, Output, Submit
 from splitserve.scheduler.adapters import AdapterSlots
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters

@@ -6,7 +6,7 @@ depth. Until it is committed, its requests are counted as having gained the most
 
 from collections.abc import Iterable, Sequence
 
-from splitserve.protocol.messages import DraftCounts
+from splitserve.protocol.status import DraftCounts
 from splitserve.scheduler.batch import Batch
 from splitserve.scheduler.counters import Counters
 from splitserve.scheduler.request import Direction, Request

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from splitserve.cache.groups import CacheGroup
-from splitserve.protocol.messages import Inspection, Picture, PromptRecords, Sampling, Shaping, VisionInfo
+from splitserve.protocol.info import VisionInfo
+from splitserve.protocol.messages import PromptRecords
+from splitserve.protocol.requests import Inspection, Picture, Sampling, Shaping
 from splitserve.scheduler.adapters import SlottedAdapter
 from splitserve.scheduler.guides import Guide
 from splitserve.scheduler.pictures import Placement

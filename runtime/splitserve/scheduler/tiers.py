@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.cache.marks import Marks
-from splitserve.protocol.messages import TierStatus
+from splitserve.protocol.status import TierStatus
 from splitserve.scheduler.request import Request
 
 

@@ -9,8 +9,10 @@ from typing import Self
 import numpy as np
 
 from splitserve.cache.groups import CrossAttention
-from splitserve.protocol.messages import GenerationRequest, Inspection, ModelInfo, Sampling, Shaping, Submit, VisionInfo
+from splitserve.protocol.info import ModelInfo, VisionInfo
+from splitserve.protocol.messages import Submit
 from splitserve.protocol.records import MAX_CHOSEN_IDS, MAX_RECORDS_BYTES, MAX_TOP_LOGPROBS, record_type
+from splitserve.protocol.requests import GenerationRequest, Inspection, Sampling, Shaping
 from splitserve.scheduler.pictures import find_flaw, text_start
 from splitserve.scheduler.request import Request
 from splitserve.scheduler.step import Capacity

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from splitserve.options import HandoffOptions
-from splitserve.protocol.messages import Handoff, ModelInfo
+from splitserve.protocol.info import ModelInfo
+from splitserve.protocol.requests import Handoff
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.scheduler.transfers import Lease
 from splitserve.transfer.copier import PageCopier

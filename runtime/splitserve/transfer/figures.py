@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from splitserve.protocol.messages import HandoffQueues, HandoffStatus
+from splitserve.protocol.status import HandoffQueues, HandoffStatus
 from splitserve.protocol.tally import Tally
 from splitserve.transfer.exchange import Exchange
 from splitserve.transfer.windows import Windows

@@ -12,8 +12,9 @@ from functools import partial
 import xxhash
 
 from splitserve.options import Role
-from splitserve.protocol.messages import Handoff, ModelInfo
+from splitserve.protocol.info import ModelInfo
 from splitserve.protocol.prefixes import key_ids_of
+from splitserve.protocol.requests import Handoff
 from splitserve.scheduler.request import Direction, Request
 from splitserve.scheduler.transfers import Ended, Lease, Ready, TransferEvent
 from splitserve.transfer.bootstrap import BootstrapServer, Siblings

@@ -17,7 +17,9 @@ from splitserve.errors import StartupError
 from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.options.media import image_settings
-from splitserve.protocol.messages import FrontendBundle, ModelInfo, Picture, VisionInfo
+from splitserve.protocol.info import ModelInfo, VisionInfo
+from splitserve.protocol.messages import FrontendBundle
+from splitserve.protocol.requests import Picture
 from splitserve.scheduler.pictures import find_flaw
 
 LOW_DETAIL_PIXELS = 512 * 512

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from splitserve.frontend.errors import BadRequestError
-from splitserve.protocol.messages import Picture, VisionInfo
+from splitserve.protocol.info import VisionInfo
+from splitserve.protocol.requests import Picture
 from splitserve.scheduler.pictures import find_flaw
 
 MAX_PIXEL_BYTES = 96 * 2**20  # of one prompt, which has to fit an engine's frame

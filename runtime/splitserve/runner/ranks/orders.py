@@ -10,7 +10,7 @@ import msgspec
 
 from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.calls import MemoryTag
-from splitserve.protocol.messages import Picture, Sampling
+from splitserve.protocol.requests import Picture, Sampling
 from splitserve.scheduler.step import DraftShape
 
 Purpose = Literal["steps", "pages", "chores", "cadence"]

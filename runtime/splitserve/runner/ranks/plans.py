@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from splitserve.protocol.messages import Inspection, Picture
+from splitserve.protocol.requests import Inspection, Picture
 from splitserve.runner.ranks.orders import SentExtras, SentPlacement, SentSetup, Step, Tail
 from splitserve.scheduler.adapters import SlottedAdapter
 from splitserve.scheduler.pictures import Encoding, Placement

@@ -12,7 +12,7 @@ import numpy as np
 from splitserve.errors import StartupError
 from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.calls import MemoryTag
-from splitserve.protocol.messages import ModelInfo
+from splitserve.protocol.info import ModelInfo
 from splitserve.runner.adapters import AdapterReader
 from splitserve.runner.live_weights import LiveWeights, StagedWeights
 from splitserve.runner.memory_saver import MemorySaver

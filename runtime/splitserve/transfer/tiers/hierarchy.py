@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from splitserve.cache.kv import KvCache
 from splitserve.options import TierOptions
-from splitserve.protocol.messages import TierStatus
+from splitserve.protocol.status import TierStatus
 from splitserve.scheduler.request import Request
 from splitserve.scheduler.tiers import Prefetched, Restored, TierEvent, Tiers
 from splitserve.transfer.memory import HostPages

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 READY_LINE = "The server is fired up and ready to roll!"
 
 
-class WorkerNode:
+class WorkerSite:
     def __init__(self, listener: Listener, engines: Engines, options: ServeOptions) -> None:
         self._engines = engines
         self._engine = LocalEngine(engines, options)
@@ -90,7 +90,7 @@ class WorkerNode:
         return f"the engine has finished no step in {stalled_s:.0f} s" if is_stuck else None
 
 
-class RouterNode:
+class RouterSite:
     is_asked_to_drain = False
 
     def __init__(
