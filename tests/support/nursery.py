@@ -26,7 +26,7 @@ MAX_DESCRIPTORS = 64
 
 def import_frontend():
     importlib.import_module("splitserve.launch.command").hide_torch()
-    for name in ("serve", "router", "http_server", "nodes"):
+    for name in ("serve", "router", "http_server", "sites"):
         importlib.import_module(f"splitserve.launch.{name}")
     importlib.import_module("splitserve.frontend.tokenizer").import_auto_tokenizer()
 

@@ -1,4 +1,4 @@
-"""The sessions that live in this engine. They are only token ids, and never meet the scheduler or wait for a step."""
+"""The sessions that live in this engine. They are ids and pixels, and never meet the scheduler or wait for a step."""
 
 import asyncio
 import time
@@ -14,6 +14,7 @@ from splitserve.protocol.calls import NOT_HERE, History, RefusedError
 from splitserve.protocol.messages import StopTurn
 
 MAX_TOKENS = 2**26  # of all sessions: 256 MiB of ids
+MAX_PIXEL_BYTES = 2**30  # of all sessions
 
 
 class SessionStore:
@@ -54,11 +55,13 @@ class SessionStore:
         turn = tree.named(call.rid)
         if turn.frontend is not None:
             raise RefusedError(f"session_params.rid: {call.rid!r} has not finished; wait for it, or set replace")
-        return History(turn.turn_id, tree.history(turn, with_output=call.with_output))
+        return tree.history(turn, with_output=call.with_output)
 
     async def _add_turns(self, call: calls.AddTurns, frontend: bytes) -> None:
         tree = self._tree(call.session_id)
-        await self._stop(tree.add(call, frontend, MAX_TOKENS - sum(each.size for each in self._trees.values())))
+        spare_tokens = MAX_TOKENS - sum(each.size for each in self._trees.values())
+        spare_pixel_bytes = MAX_PIXEL_BYTES - sum(each.num_pixel_bytes for each in self._trees.values())
+        await self._stop(tree.add(call, frontend, spare_tokens, spare_pixel_bytes))
 
     async def _end_turn(self, call: calls.EndTurn, frontend: bytes) -> None:
         tree = self._tree(call.session_id)

@@ -11,7 +11,7 @@ from splitserve.frontend.catalog import ServedModel
 from splitserve.frontend.chat import Chat
 from splitserve.frontend.embeds import Embeds
 from splitserve.frontend.errors import BadRequestError
-from splitserve.frontend.images.prompt import place_images
+from splitserve.frontend.images.prompt import place_after, place_images
 from splitserve.frontend.pooling_requests import pooling_request
 from splitserve.frontend.preferences import apply_preferences
 from splitserve.frontend.query import Query
@@ -128,10 +128,15 @@ def _job_of(query: Query, model: ServedModel, limits: Limits) -> Job:
 
 
 def with_images(query: Query, prompt_ids: list[int], model: ServedModel) -> tuple[list[int], list[Picture]]:
-    if not query.images:
+    """`prompt_ids` begin with the query's history, if it has one."""
+    if not query.has_images:
         return prompt_ids, []
-    assert model.info.vision is not None
-    return place_images(query.names.prompt, prompt_ids, query.processed_images, model.info.vision)
+    field, history, images, vision = query.names.prompt, query.history, query.processed_images, model.info.vision
+    if vision is None:
+        raise BadRequestError("session_params", "the session has images, and this model takes none")
+    if history is None:
+        return place_images(field, prompt_ids, images, vision)
+    return place_after(history, field, prompt_ids[len(history.token_ids) :], images, vision)
 
 
 def _encode_prompt(
@@ -139,7 +144,7 @@ def _encode_prompt(
 ) -> tuple[list[int], bytes]:
     """Its ids, and its embeddings if it has those instead."""
     field, max_tokens = query.names.prompt, limits.on_some_engine
-    if query.images:  # a cut would separate them from their tokens
+    if query.has_images:  # a cut would separate them from their tokens
         limits = dataclasses.replace(limits, may_truncate=False)
     kept = slice(max_tokens - 1 if limits.may_truncate else None)
     if isinstance(prompt, Embeds):
@@ -150,19 +155,20 @@ def _encode_prompt(
     prompt_ids = (
         prompt if isinstance(prompt, list) else model.require_tokenizer(field).encode(prompt, field, max_tokens)
     )
-    if query.history_ids is not None:
+    if query.history is not None:
         has_bos = model.tokenizer is not None and prompt_ids[:1] == [model.tokenizer.bos_token_id]
-        prompt_ids = query.history_ids + prompt_ids[has_bos:]
+        prompt_ids = query.history.token_ids + prompt_ids[has_bos:]
     return prompt_ids[kept] if limits.may_truncate else prompt_ids, b""
 
 
 def _cost_in_chars(query: Query) -> int:
     fields = query.sampling
-    if query.images:
+    if query.has_images:
         return MAX_INLINE_CHARS + 1
     if query.grammar or fields.custom_params or fields.stop_regex or any(getattr(fields, k) for k in GRAMMAR_KINDS):
         return MAX_INLINE_CHARS + 1
-    return _prompt_cost_in_chars(query) + len(fields.logit_bias) + len(query.history_ids or ()) // IDS_PER_CHAR
+    num_history_tokens = len(query.history.token_ids) if query.history else 0
+    return _prompt_cost_in_chars(query) + len(fields.logit_bias) + num_history_tokens // IDS_PER_CHAR
 
 
 def _prompt_cost_in_chars(query: Query) -> int:

@@ -17,6 +17,7 @@ from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.parsers.parser import Layout
 from splitserve.frontend.sampling import SamplingFields
 from splitserve.frontend.serving import Serving
+from splitserve.protocol.calls import History
 from splitserve.protocol.requests import Grammar, Inspection, NamedProcessor
 
 if TYPE_CHECKING:
@@ -87,10 +88,14 @@ class Query:
     joins_previous: bool = False  # it has much in common with the query before it, so it goes to the same engines
     images: tuple[GivenImage, ...] = ()
     processed_images: tuple[ProcessedImage, ...] = ()  # the same, once they are loaded
-    history_ids: list[int] | None = None  # what a session puts before the prompt
+    history: History | None = None  # what a session puts before the prompt
     pooling: PoolingTask | None = None
     # Settles what depends on the model or on the prompt's ids. It may run off the event loop.
     refine: "Callable[[Query, ServedModel, list[int]], Query] | None" = None
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images or (self.history and self.history.pictures))
 
     @property
     def answer_ids(self) -> list[str]:

@@ -21,10 +21,12 @@ from splitserve.frontend.serving import SessionId, SessionParams
 from splitserve.protocol import calls
 from splitserve.protocol.calls import MAX_SESSION_TOKENS, NOT_HERE
 from splitserve.protocol.messages import Notice, StopTurn
+from splitserve.protocol.requests import MAX_PIXEL_BYTES, GenerationRequest, count_pixel_bytes
 from splitserve.routing.answers import EngineAnswer
 from splitserve.routing.dispatch import ABORTED
 from splitserve.routing.link import EngineLink
 from splitserve.routing.pool import EnginePool
+from splitserve.scheduler.pictures import text_start
 
 Result = TypeVar("Result")
 
@@ -99,30 +101,28 @@ class Turns:
             with_output=not params.drop_previous_output,
             may_interrupt=bool(params.replace),
         )
-        self._history = history = await self._ask(call)
+        history = await self._ask(call)
         assert history is not None
-        if params.offset:
-            del history.token_ids[params.offset :]
+        self._history = history = _cut(history, params.offset) if params.offset else history
         if len(queries) * len(history.token_ids) > MAX_REPEATED_TOKENS:
             raise BadRequestError("session_params", f"the batch repeats over {MAX_REPEATED_TOKENS} tokens of history")
-        return [dataclasses.replace(query, history_ids=history.token_ids) for query in queries]
+        return [dataclasses.replace(query, history=history) for query in queries]
 
     async def add(self, jobs: Sequence[Job]) -> None:
         """Only now, with the prompts checked, does the tree change."""
-        num_history_tokens = len(self._history.token_ids) if self._history else 0
-        if sum(len(each.prompt_ids) - num_history_tokens for job in jobs for each in job.samples) > MAX_SESSION_TOKENS:
+        num_history_tokens = min(_count_shared_tokens(self._history, job.samples[0]) for job in jobs)
+        samples = [pair for job in jobs for pair in zip(job.query.answer_ids, job.samples, strict=True)]
+        if sum(len(sample.prompt_ids) - num_history_tokens for _, sample in samples) > MAX_SESSION_TOKENS:
             raise BadRequestError("session_params", f"a session holds {MAX_SESSION_TOKENS} tokens")
-        turns = [
-            calls.NewTurn(secrets.token_hex(12), rid, sample.prompt_ids[num_history_tokens:])
-            for job in jobs
-            for rid, sample in zip(job.query.answer_ids, job.samples, strict=True)
-        ]
+        turns = [_turn_of(rid, sample, num_history_tokens) for rid, sample in samples]
+        if sum(count_pixel_bytes(turn.pictures) for turn in turns) > MAX_PIXEL_BYTES:
+            raise BadRequestError("session_params", f"a session holds {MAX_PIXEL_BYTES} bytes of resized images")
         self._turn_ids = [turn.turn_id for turn in turns]
         self._sessions.running |= dict.fromkeys(self._turn_ids, self)
         call = calls.AddTurns(
             session_id=self._session_id,
             parent_id=self._history.turn_id if self._history else None,
-            num_history_tokens=min(num_history_tokens, len(jobs[0].samples[0].prompt_ids)),
+            num_history_tokens=num_history_tokens,
             replace=bool(self._params.replace),
             turns=turns,
         )
@@ -167,6 +167,26 @@ class Turns:
         answer = await self._sessions.ask_home(self._session_id, call)
         self.home = answer.link
         return _value_of(answer)
+
+
+def _cut(history: calls.History, offset: int) -> calls.History:
+    token_ids = history.token_ids[:offset]
+    pictures = [picture for picture in history.pictures if picture.position < len(token_ids)]
+    if pictures and (end := pictures[-1].position + pictures[-1].num_tokens) > len(token_ids):
+        raise BadRequestError("session_params.offset", f"cuts the image between {pictures[-1].position} and {end}")
+    return calls.History(history.turn_id, token_ids, pictures)
+
+
+def _count_shared_tokens(history: calls.History | None, request: GenerationRequest) -> int:
+    """Pictures that a model attends to across come before all text, so after a change of them nothing is shared."""
+    if history is None or (text_start(history.pictures + request.pictures) and history.pictures != request.pictures):
+        return 0
+    return min(len(history.token_ids), len(request.prompt_ids))
+
+
+def _turn_of(rid: str, request: GenerationRequest, num_history_tokens: int) -> calls.NewTurn:
+    pictures = [picture for picture in request.pictures if picture.position >= num_history_tokens]
+    return calls.NewTurn(secrets.token_hex(12), rid, request.prompt_ids[num_history_tokens:], pictures)
 
 
 def _likeliest_home(session_id: str, links: Sequence[EngineLink]) -> EngineLink:

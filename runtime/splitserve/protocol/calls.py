@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from splitserve.options.adapters import AdapterSource
 from splitserve.protocol.messages import AbortOrder
+from splitserve.protocol.requests import Picture
 from splitserve.protocol.status import EngineStatus
 from splitserve.protocol.trainer import Announced, Membership
 from splitserve.protocol.values import Value
@@ -224,6 +225,7 @@ class CloseSession(EngineCall[None], frozen=True):
 class History(Value, frozen=True):
     turn_id: str
     token_ids: list[int]
+    pictures: list[Picture] = []
 
 
 class ReadHistory(EngineCall[History], frozen=True, kw_only=True):
@@ -239,6 +241,7 @@ class NewTurn(Value, frozen=True):
     turn_id: str  # unlike a rid, never used again
     rid: str
     input_ids: list[int]  # what follows the history
+    pictures: list[Picture] = []  # among those ids; their positions count the history too
 
 
 class AddTurns(EngineCall[None], frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from splitserve.protocol.requests import GenerationRequest, Handoff
 from splitserve.protocol.status import DraftCounts, EngineStatus
 from splitserve.protocol.values import Message, Value
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 HEARTBEAT_INTERVAL_S = 1.0
 HEARTBEAT_TIMEOUT_S = 10.0

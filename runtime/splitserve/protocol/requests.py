@@ -1,10 +1,13 @@
 """What a frontend asks an engine to generate, as a value that can resume anywhere."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 
 from splitserve.protocol.values import Value
+
+MAX_PIXEL_BYTES = 96 * 2**20  # of one prompt or one session, which has to fit an engine's frame
 
 
 class Sampling(Value, frozen=True, kw_only=True):
@@ -90,6 +93,10 @@ class Picture(Value, frozen=True, kw_only=True):
         return self.num_positions or self.rows * self.columns
 
 
+def count_pixel_bytes(pictures: Iterable[Picture]) -> int:
+    return sum(len(picture.pixels) for picture in pictures)
+
+
 class GenerationRequest(Value, frozen=True, kw_only=True):
     """All that an engine needs to begin an answer, or to go on with one that another engine began."""
 
@@ -114,7 +121,7 @@ class GenerationRequest(Value, frozen=True, kw_only=True):
 
     def count_extra_bytes(self) -> int:
         """The packed size of what can be large, apart from the token ids."""
-        num_bytes = len(self.prompt_embeds) + sum(len(picture.pixels) for picture in self.pictures)
+        num_bytes = len(self.prompt_embeds) + count_pixel_bytes(self.pictures)
         if not (self.shaping or self.inspection or self.cache_salt):
             return num_bytes
         return num_bytes + len(msgspec.msgpack.encode((self.shaping, self.inspection, self.cache_salt)))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from splitserve.cache.kv import Allocation, CacheKey
 from splitserve.protocol.messages import CachedTokens, Finish, Output, PromptRecords, Submit
 from splitserve.protocol.prefixes import key_ids_of, namespace_of
+from splitserve.protocol.requests import count_pixel_bytes
 from splitserve.protocol.status import DraftCounts
 from splitserve.scheduler.adapters import Adapter, SlottedAdapter
 from splitserve.scheduler.guides import Guide
@@ -55,7 +56,7 @@ class Request:
         self.handoff = submit.handoff
         self.namespace = namespace_of(inputs)
         self.pictures = inputs.pictures
-        self.num_pixel_bytes = sum(len(picture.pixels) for picture in self.pictures)
+        self.num_pixel_bytes = count_pixel_bytes(self.pictures)
         self._key_ids = array("I")
         self.record_bytes = record_bytes  # of one position; 0 with no inspection
         self.guide: Guide | None = None

@@ -11,9 +11,10 @@ from splitserve.frontend.errors import BadRequestError, UnavailableError
 from splitserve.frontend.images.errors import ImageError
 from splitserve.frontend.images.files import open_image, scheme_of
 from splitserve.frontend.images.given import GivenImage
-from splitserve.frontend.images.prompt import MAX_PIXEL_BYTES, ProcessedImage
+from splitserve.frontend.images.prompt import ProcessedImage
 from splitserve.frontend.query import Query
 from splitserve.options.media import max_images
+from splitserve.protocol.requests import MAX_PIXEL_BYTES
 from splitserve.scheduler.pictures import MAX_PICTURES
 
 NUM_THREADS = 4
@@ -102,8 +103,6 @@ def _check(query: Query, model: ServedModel) -> None:
         raise BadRequestError(field, f"this model takes no images{why}")
     if isinstance(query.prompt, Embeds):
         raise BadRequestError(field, "a prompt of embeddings has no place for an image")
-    if query.serving.session is not None:
-        raise BadRequestError(field, "a session holds no images; send the whole prompt, whose prefix is cached")
     if len(query.images) > (limit := MAX_PICTURES if own_limit is None else min(own_limit, MAX_PICTURES)):
         raise BadRequestError(query.images[limit].field, f"a prompt may have {limit} images")
 

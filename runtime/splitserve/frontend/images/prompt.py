@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from splitserve.frontend.errors import BadRequestError
+from splitserve.protocol.calls import History
 from splitserve.protocol.info import VisionInfo
-from splitserve.protocol.requests import Picture
-from splitserve.scheduler.pictures import find_flaw
-
-MAX_PIXEL_BYTES = 96 * 2**20  # of one prompt, which has to fit an engine's frame
+from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture, count_pixel_bytes
+from splitserve.scheduler.pictures import find_flaw, text_start
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class ProcessedImage:
 
     @property
     def num_bytes(self) -> int:
-        return sum(len(picture.pixels) for picture in self.pictures)
+        return count_pixel_bytes(self.pictures)
 
 
 def place_images(
@@ -30,8 +29,6 @@ def place_images(
 
     Pictures that the model attends to across get their tokens before the prompt, which stays as it is.
     """
-    if (num_bytes := sum(image.num_bytes for image in images)) > MAX_PIXEL_BYTES:
-        raise BadRequestError(field, f"its images take {num_bytes} bytes once resized, and may take {MAX_PIXEL_BYTES}")
     pictures = [picture for image in images for picture in image.pictures]
     num_marks, num_tokens = prompt_ids.count(vision.image_token_id), sum(picture.num_tokens for picture in pictures)
     if num_marks == len(images) and vision.max_tiles:
@@ -49,9 +46,31 @@ def place_images(
         if prompt_ids[start:end].count(vision.image_token_id) < picture.num_tokens:
             raise BadRequestError(field, f"must have {picture.num_tokens} image tokens in a row, from position {start}")
         placed.append(replace(picture, position=start))
-    if flaw := find_flaw(placed, len(prompt_ids), vision):
+    return _checked(field, prompt_ids, placed, vision)
+
+
+def place_after(
+    history: History, field: str, new_ids: list[int], images: Sequence[ProcessedImage], vision: VisionInfo
+) -> tuple[list[int], list[Picture]]:
+    """The whole prompt of a session's turn. `images` are those of `new_ids`."""
+    if vision.max_tiles:
+        text_ids = history.token_ids[text_start(history.pictures) :]
+        still_marked = history.pictures[: text_ids.count(vision.image_token_id)]
+        earlier = [ProcessedImage([picture], None) for picture in still_marked]
+        return place_images(field, text_ids + new_ids, [*earlier, *images], vision)
+    new_ids, pictures = place_images(field, new_ids, images, vision) if images else (new_ids, [])
+    shifted = [replace(picture, position=len(history.token_ids) + picture.position) for picture in pictures]
+    return _checked(field, history.token_ids + new_ids, history.pictures + shifted, vision)
+
+
+def _checked(
+    field: str, prompt_ids: list[int], pictures: list[Picture], vision: VisionInfo
+) -> tuple[list[int], list[Picture]]:
+    if (num_bytes := count_pixel_bytes(pictures)) > MAX_PIXEL_BYTES:
+        raise BadRequestError(field, f"its images take {num_bytes} bytes once resized, and may take {MAX_PIXEL_BYTES}")
+    if pictures and (flaw := find_flaw(pictures, len(prompt_ids), vision)):
         raise BadRequestError(field, f"its images do not suit the model: {flaw}")
-    return prompt_ids, placed
+    return prompt_ids, pictures
 
 
 def _expanded(field: str, prompt_ids: list[int], images: Sequence[ProcessedImage], image_token_id: int) -> list[int]:
