@@ -181,5 +181,8 @@ def soak(stack, minutes):
 
 
 if __name__ == "__main__":
-    with contextlib.ExitStack() as everything:
-        soak(everything, float(sys.argv[1]) if sys.argv[1:] else 20)
+    with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as logs:
+        print(f"The servers' logs will be in {logs.name}")
+        with contextlib.redirect_stderr(logs), contextlib.ExitStack() as everything:
+            soak(everything, float(sys.argv[1]) if sys.argv[1:] else 20)
+    print("Nothing was lost, and nothing has grown")
