@@ -1,5 +1,6 @@
 """The scheduler and the runner in this process, against the logits of the `peft` library."""
 
+import functools
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from quantized_models import dequantized_by_torchao
 from splitserve.errors import StartupError
 from splitserve.protocol.requests import Inspection
 from tiny_adapters import peft_logits, peft_model, write_adapter
+from tiny_families import write_family, write_t5
 from tiny_models import distinct_ids, write_tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -59,6 +61,28 @@ def test_adapters_work_on_quantized_weights(tiny_model, adapters, tmp_path, devi
     dequantized = dequantized_by_torchao(tiny_model, tmp_path / "model", "int8wo", device=device)
     rig = rig_for(tiny_model, adapters, device, torchao_config="int8wo")
     assert error_in_a_mixed_batch(rig, dequantized, adapters) < 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("write_model", "usual_targets"),
+    [
+        pytest.param(write_t5, ["q", "v"], id="T5"),
+        pytest.param(functools.partial(write_t5, feed_forward_proj="gated-gelu"), ["wi_1", "k"], id="Flan-T5"),
+        pytest.param(functools.partial(write_family, name="gpt2"), ["c_attn"], id="GPT-2"),
+    ],
+)
+def test_families_with_other_names_take_adapters(write_model, usual_targets, tmp_path, device):
+    model_path = write_model(tmp_path / "model")
+    patterns = {"alpha_pattern": {r"^(encoder\.block|transformer\.h)\.1\..*": 20}}
+    adapters = {
+        "usual": write_adapter(model_path, tmp_path / "usual", target_modules=usual_targets, **patterns),
+        "whole": write_adapter(model_path, tmp_path / "whole", 1, r=20, target_modules="all-linear"),
+    }
+    rig = rig_for(model_path, adapters, device, chunked_prefill_size=32)
+    for _ in ("computed", "cached"):
+        assert error_in_a_mixed_batch(rig, model_path, adapters) < 1e-4
+    assert rig.scheduler.counters.num_cached_tokens
 
 
 def test_a_prompts_logprobs_are_the_adapters(tiny_model, adapters):

@@ -5,7 +5,12 @@ from adapter_cases import random_slots
 from kernel_cases import DEVICE
 from splitserve_kernels import adapters_twin
 
-LAYERS = {"stacked": ((144, 40, 40), False), "gated": ((72, 72), True), "plain": ((130,), False)}
+LAYERS = {
+    "stacked": ((144, 40, 40), False),
+    "pair": ((72, 72), False),
+    "gated": ((72, 72), True),
+    "plain": ((130,), False),
+}
 
 
 @pytest.mark.parametrize("size", [0, -1], ids=["few tokens", "many tokens"])

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from covering import FEATURES, KINDS, covering_rows, is_refused
+from covering import FEATURES, KINDS, covering_rows
 from servers import Server, generate_body, wait_until
 from splitserve.options.compatibility import REFUSED
 from tiny_drafts import write_cousin
@@ -43,11 +43,10 @@ def model_of(tmp_path_factory):
 def write_adapter(model_path, folder):
     generator, factors = torch.Generator().manual_seed(0), {}
     for name, weight in sorted(load_file(Path(model_path, "model.safetensors")).items()):
-        if layer := re.search(r"layers\.\d+\.self_attn\.o_proj", name):
+        if layer := re.search(r"(layers\.\d+\.self_attn\.o_proj|^\w+coder\.block.*Attention\.o)(?=\.weight)", name):
+            prefix = "base_model.model." + "model." * layer[0].startswith("layers")
             for side, shape in (("A", (4, weight.shape[1])), ("B", (len(weight), 4))):
-                factors[f"base_model.model.model.{layer[0]}.lora_{side}.weight"] = 0.2 * torch.randn(
-                    shape, generator=generator
-                )
+                factors[f"{prefix}{layer[0]}.lora_{side}.weight"] = 0.2 * torch.randn(shape, generator=generator)
     folder.mkdir()
     save_file(factors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 4}))
@@ -82,9 +81,9 @@ class Row:
     def worker(self, *flags, role=None):
         return Server.worker(self.model_path, *flags, role=role)
 
-    def body(self, length, start, *, is_guided=False, has_image=True):
+    def body(self, length, start, *, is_guided=False):
         body = generate_body(distinct_ids(length, start), max_new_tokens=NUM_TOKENS, ignore_eos=not is_guided)
-        if self.kind == "vision" and has_image:
+        if self.kind == "vision":
             words = " ".join("bdfgklmnprstvz"[each % 14] + "aeiou"[each % 5] for each in body.pop("input_ids"))
             body |= {"text": f"{image_text('qwen2_5_vl')} {words}", "image_data": data_url(noise_image(56, 56, start))}
         if is_guided:
@@ -162,9 +161,9 @@ class Trial:
     def go_on_in_a_session(self):
         def second_turn(server, more):
             session = post(server, "/open_session", {"capacity_of_str_len": 1000})
-            first = self.row.body(10, 30, has_image=False) | {"session_params": {"id": session}}
+            first = self.row.body(10, 30) | {"session_params": {"id": session}}
             first["sampling_params"]["logit_bias"] = {"70": 100}  # so that no near tie changes the history
-            for body in (first, second := self.row.body(10, 31, has_image=False)):
+            for body in (first, second := self.row.body(10, 31)):
                 body.pop("routed_dp_rank")
             rid = post(server, "/generate", first)["meta_info"]["id"]
             return post(server, "/generate", second | more | {"session_params": {"id": session, "rid": rid}})
@@ -225,9 +224,9 @@ def test_features_work_together(row, device, model_of, tmp_path, stack):
 
 
 def test_a_worker_ends_with_the_reason_for_a_refused_pair(model_of):
-    with Server.worker(model_of("encoder-decoder"), "--pp", 2) as worker:
+    with Server.worker(model_of("encoder-decoder"), "--is-embedding") as worker:
         assert worker.wait_exit() == 1
-        assert "--pp-size cannot go with an encoder-decoder model" in worker.log.splitlines()[-1]
+        assert "--is-embedding cannot go with an encoder-decoder model" in worker.log.splitlines()[-1]
 
 
 def markdown(header, lines):
@@ -236,8 +235,6 @@ def markdown(header, lines):
 
 def matrix_table():
     def cell(first, second):
-        if is_refused(first, second):
-            return "no"
         return "✓" if any({first, second} <= {kind, *features} for kind, features in ROWS) else "?"
 
     lines = [

@@ -59,7 +59,6 @@ WRITERS = {
     Kind.ENCODER: functools.partial(write_pooler, architecture="BertModel"),
     Kind.ENCODER_DECODER: write_t5,
     Kind.FOREIGN: functools.partial(write_family, name="granite"),
-    Kind.GPT2: functools.partial(write_family, name="gpt2"),
     Kind.HYBRID: functools.partial(write_family, name="gemma3"),
     Kind.LATENT: functools.partial(write_family, name="deepseek-v2"),
     Kind.POOLING: functools.partial(write_pooler, architecture="Qwen2Model"),

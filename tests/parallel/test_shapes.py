@@ -2,10 +2,11 @@
 
 import pytest
 
-from shape_exam import GREEDY, QUESTIONS, assert_shape_changes_nothing, plain_replies
+from shape_exam import GREEDY, QUESTIONS, assert_shape_changes_nothing, logprobs_of, plain_replies
 from small_engines import small_engine
 from splitserve.errors import StartupError
 from splitserve.runner.two_batches import find_cut
+from tiny_adapters import peft_logits, write_adapter
 from tiny_families import write_family, write_t5
 from tiny_models import distinct_ids, reference_greedy
 
@@ -72,11 +73,17 @@ def test_a_step_is_halved_between_requests_unless_that_is_too_uneven(token_start
     assert find_cut(token_starts, threshold) == cut
 
 
-def test_an_encoder_decoder_is_divided(tmp_path):
-    folder, prompts = write_t5(tmp_path), [distinct_ids(30), distinct_ids(7, 3)]
-    with small_engine(folder) as one, small_engine(folder, tp_size=3) as three:
-        expected, replies = (engine.generate(input_ids=prompts, sampling_params=GREEDY) for engine in (one, three))
-    assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
+@pytest.mark.parametrize("shape", [{"tp_size": 3}, {"pp_size": 3}], ids=str)
+def test_an_encoder_decoder_is_divided_with_its_adapter(shape, tmp_path):
+    folder = write_t5(tmp_path / "model")
+    adapter = write_adapter(folder, tmp_path / "adapter", target_modules="all-linear")
+    prompts, names = [distinct_ids(30), distinct_ids(7, 3), distinct_ids(30)], [None, "tuned", "tuned"]
+    with small_engine(folder, lora_paths={"tuned": adapter}, chunked_prefill_size=24, **shape) as engine:
+        replies = engine.generate(input_ids=prompts, sampling_params=GREEDY, lora_path=names, return_logprob=True)
+    for prompt, name, reply in zip(prompts, names, replies, strict=True):
+        expected = peft_logits(folder, name and adapter, prompt, reply["output_ids"]).log_softmax(1).max(1)
+        assert reply["output_ids"] == expected.indices.tolist()
+        assert logprobs_of(reply) == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import itertools
 import random
 
-from splitserve.options.compatibility import REFUSED, Feature, Kind
-
 FEATURES = (
     *("disaggregation", "overlap", "chunking", "prefix cache", "host tier", "storage tier", "preemption", "failover"),
     *("speculation", "grammars", "logprobs", "sessions", "adapters", "quantized weights", "FP8 KV"),
@@ -12,26 +10,7 @@ FEATURES = (
 )
 KINDS = ("dense", "sliding", "MoE", "MLA", "vision", "encoder-decoder")
 NEEDS = {"storage tier": "host tier", "host tier": "prefix cache"}
-# What the product's table calls them, as far as it knows them.
-IN_THE_TABLE = {
-    "host tier": Feature.HOST_TIER,
-    "storage tier": Feature.HOST_TIER,
-    "speculation": Feature.SPECULATION,
-    "adapters": Feature.ADAPTERS,
-    "quantized weights": Feature.QUANTIZED_WEIGHTS,
-    "FP8 KV": Feature.FP8_KV,
-    "TP": Feature.TP,
-    "PP": Feature.PP,
-    "dense": Kind.DENSE,
-    "sliding": Kind.HYBRID,
-    "MLA": Kind.LATENT,
-    "encoder-decoder": Kind.ENCODER_DECODER,
-}
 NUM_CANDIDATES = 60
-
-
-def is_refused(first, second):
-    return any({row.feature, row.other} == {IN_THE_TABLE.get(first), IN_THE_TABLE.get(second)} for row in REFUSED)
 
 
 def pairs_in(kind, features):
@@ -45,7 +24,7 @@ def covering_rows():
 
     def candidate():
         kind, share = generator.choice(KINDS), generator.choice([0.3, 0.6, 0.8])
-        features = {name for name in FEATURES if generator.random() < share and not is_refused(kind, name)}
+        features = {name for name in FEATURES if generator.random() < share}
         for name, needed in NEEDS.items():
             features |= {needed} if name in features else set()
         return kind, frozenset(features)

@@ -8,7 +8,9 @@ ALL_LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "d
 
 
 def _base(model_path):
-    return transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32)
+    has_encoder = transformers.AutoConfig.from_pretrained(model_path).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(model_path, dtype=torch.float32)
 
 
 def write_adapter(model_path, folder, seed=0, **settings):
@@ -31,8 +33,11 @@ def peft_model(model_path, adapter_path):
 @torch.inference_mode()
 def peft_logits(model_path, adapter_path, prompt, output_ids):
     """Those from which each of `output_ids` is drawn."""
-    token_ids = torch.tensor([prompt + output_ids[:-1]])
-    return peft_model(model_path, adapter_path)(token_ids).logits[0, -len(output_ids) :]
+    model = peft_model(model_path, adapter_path)
+    if model.config.is_encoder_decoder:
+        answer = torch.tensor([[model.config.decoder_start_token_id, *output_ids[:-1]]])
+        return model(torch.tensor([prompt]), decoder_input_ids=answer).logits[0]
+    return model(torch.tensor([prompt + output_ids[:-1]])).logits[0, -len(output_ids) :]
 
 
 def is_greedy_by_peft(model_path, adapter_path, prompt, output_ids):

@@ -47,11 +47,12 @@ class AnswerAttention(CachingLayer):
         plan: AnswerPlan = context.groups[context.caches[self].group]
         return plan
 
-    def forward(self, qkv: Tensor, bias: Tensor, context: StepContext) -> Tensor:
+    def forward(self, qkv: Tensor, context: StepContext) -> Tensor:
         plan, pages = self.plan_in(context), context.caches[self].pages
         heads = qkv.view(len(qkv), -1, self.cache_kind.head_dim)
         queries = context.kernels.rotate_and_store(heads, self._rotary, pages, plan.group).queries
-        return context.kernels.attend_to_spans(queries, pages, plan.group, plan.answers, bias).flatten(1)
+        attended = context.kernels.attend_to_spans(queries, pages, plan.group, plan.answers, context.distance_bias)
+        return attended.flatten(1)
 
 
 class PromptAttention(CachingLayer):

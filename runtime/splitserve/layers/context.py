@@ -79,6 +79,7 @@ class StepContext:
     rotation: tuple[Tensor, Tensor] | None = None  # for `GridAttention`
     tiles: StepTiles | None = None
     taps: Mapping[int, Tensor] = field(default_factory=dict)  # get a copy of what enters those layers
+    distance_bias: Tensor | None = None  # for `AnswerAttention`
     pause: Callable[[], object] = lambda: None  # lets the step's other half compute, if it has two
 
     def after_attention(self, last_tokens_only: bool) -> "StepContext":

@@ -17,7 +17,7 @@ from splitserve.options.adapters import TARGET_MODULES
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-FACTOR_NAME = re.compile(r"base_model\.model\.(?:model\.)?(?P<matrix>.+)\.lora_(?P<side>[AB])\.weight")
+FACTOR_NAME = re.compile(r"base_model\.model\.(?P<matrix>.+)\.lora_(?P<side>[AB])\.weight")
 
 # Settings with which the two factors alone do not give the adapter's result.
 VARIANTS = (
@@ -44,13 +44,13 @@ class Settings(msgspec.Struct):
 
     def scale_of(self, matrix: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
-        alphas = (alpha for pattern, alpha in patterns if re2.fullmatch(rf"(.*\.)?({pattern})", f"model.{matrix}"))
+        alphas = (alpha for pattern, alpha in patterns if re2.fullmatch(rf"(.*\.)?({pattern})", matrix))
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    factors: dict[str, Factors]  # by the name of the matrix, as in "layers.0.mlp.up_proj"
+    factors: dict[str, Factors]  # by the name of the matrix, as in "model.layers.0.mlp.up_proj"
 
     @property
     def rank(self) -> int:

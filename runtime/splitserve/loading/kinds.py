@@ -12,7 +12,6 @@ from splitserve.models.dividing import has_experts
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.models.families import outline_model
 from splitserve.models.foreign import ForeignDecoder
-from splitserve.models.gpt2 import Gpt2
 from splitserve.models.vision import TileDecoder, VisionDecoder
 from splitserve.options.compatibility import Feature, Kind, refuse_pairs
 
@@ -37,7 +36,6 @@ def kinds_of(config: ModelConfig) -> set[Kind]:
         Kind.ENCODER: isinstance(model, Encoder),
         Kind.ENCODER_DECODER: isinstance(model, EncoderDecoder),
         Kind.FOREIGN: isinstance(model, ForeignDecoder),
-        Kind.GPT2: isinstance(model, Gpt2),
         Kind.HYBRID: any(windows) and not all(windows),
         Kind.LATENT: any(isinstance(cache, Latent) for cache in caches),
         Kind.POOLING: pooling,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from splitserve.distributed.peers import Peers
 from splitserve.errors import StartupError
 from splitserve.layers.attention import Attention
 from splitserve.layers.context import StepContext
@@ -146,6 +147,9 @@ class Decoder(nn.Module):
     def divide(self, division: Division) -> None:
         division.cut_vocabulary(self.embed_tokens)
         division.cut_vocabulary(self.lm_head)
+
+    def keep_stage(self, stages: Peers) -> None:
+        """Give up what only other stages use, besides the layers, the embedding and the output layer."""
 
     def check_loaded(self) -> None:
         """Raises `StartupError` for a flaw that shows only with the weights in place."""

@@ -83,3 +83,4 @@ def _keep_stage(model: Decoder, ranks: Ranks, lends_embedding: bool) -> None:
     if not ranks.is_last_stage and isinstance(model.lm_head, Projection):
         model.set_submodule("lm_head", Blank(shape.vocab_size, dtype))
         model.share.lacked.add("lm_head")
+    model.keep_stage(stages)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from splitserve.distributed.peers import ALONE, Peers
 from splitserve.errors import StartupError
 from splitserve.layers.answer_attention import AnswerAttention, PromptAttention
 from splitserve.layers.context import StepContext
@@ -126,11 +128,12 @@ class T5DecoderLayer(nn.Module):
         for layer in (self.to_answer, self.to_prompt):
             division.cut_cache(layer, division.heads(num_heads, num_heads)[1])
 
-    def forward(self, hidden: Tensor, bias: Tensor, context: StepContext) -> Tensor:
-        attended = self.to_answer(self.self_attn(hidden, context), bias, context)
+    def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
+        attended = self.to_answer(self.self_attn(hidden, context), context)
         hidden = self.self_attn.o(attended, context, residual=hidden)
         attended = self.to_prompt(self.cross_attn(hidden, context), context)
-        return self.mlp(self.cross_attn.o(attended, context, residual=hidden), context)
+        hidden = self.mlp(self.cross_attn.o(attended, context, residual=hidden), context)
+        return context.keep_last_tokens(hidden) if last_tokens_only else hidden
 
 
 class T5(EncoderDecoder):
@@ -151,7 +154,8 @@ class T5(EncoderDecoder):
         self.decoder_bias = DistanceBias(blueprint, is_bidirectional=False)
         self._start_id = blueprint.setting("decoder_start_token_id", config.pad_token_id)
         self._logit_scale: float = shape.width**-0.5 if is_first_form else 1
-        self._layers = layers
+        self._own_layers = layers
+        self._stages = ALONE
 
     def own_name(self, stored_name: str) -> str | None:
         if stored_name.endswith(UNUSED):
@@ -160,28 +164,38 @@ class T5(EncoderDecoder):
             stored_name = re.sub(pattern, ours, stored_name)
         return stored_name
 
+    def keep_stage(self, stages: Peers) -> None:
+        """The first has the whole encoder, since every stage needs its result before it can begin."""
+        self._stages, self._own_layers = stages, [layer for layer in self._own_layers if layer.to_prompt.is_here]
+        if stages.index:
+            del self.encoder[:]
+            self.share.lacked.add("encoder")
+
     def parts_used_apart(self) -> list[nn.Module]:
-        return [layer.cross_attn.from_encoder for layer in self._layers]
+        return [layer.cross_attn.from_encoder for layer in self._own_layers]
 
     def encode(
         self, token_ids: Tensor, lengths: Sequence[int], context: StepContext
     ) -> Iterator[tuple[PromptAttention, Tensor]]:
-        positions, reach = torch.arange(max(lengths), device=token_ids.device), self.encoder_bias.max_distance
-        bias = self.encoder_bias.table().T[:, (positions[:, None] - positions).clamp_(-reach, reach) + reach]
-        hidden = self.embed_tokens(token_ids)
-        for layer in self.encoder:
-            hidden = layer(hidden, list(lengths), bias, context)
-        hidden = context.kernels.rms_norm(hidden, self.encoder_norm.operand)
-        for each in self._layers:
+        stages, hidden = self._stages, self.embed_tokens(token_ids)
+        hidden = stages.receive(hidden, stages.index - 1) if stages.index else self._read(hidden, lengths, context)
+        if stages.index + 1 < stages.size:
+            stages.send(hidden, stages.index + 1)
+        for each in self._own_layers:
             yield each.to_prompt, each.cross_attn.from_encoder(hidden, context)
 
     def forward(self, hidden: Tensor, context: StepContext, last_tokens_only: bool) -> Tensor:
-        is_prompt, bias = self._layers[0].to_answer.plan_in(context).is_prompt, self.decoder_bias.table()
+        is_prompt = self._own_layers[0].to_answer.plan_in(context).is_prompt
         start = self.embed_tokens(context.batch.token_ids.new_full((1,), self._start_id))
-        hidden = torch.where(is_prompt[:, None], start, hidden)
-        for layer in self.layers:
-            hidden = layer(hidden, bias, context)
-        return context.keep_last_tokens(hidden) if last_tokens_only else hidden
+        context = replace(context, distance_bias=self.decoder_bias.table())
+        return super().forward(torch.where(is_prompt[:, None], start, hidden), context, last_tokens_only)
 
     def logits(self, hidden: Tensor, context: StepContext) -> Tensor:
         return super().logits(hidden, context).mul_(self._logit_scale)
+
+    def _read(self, hidden: Tensor, lengths: Sequence[int], context: StepContext) -> Tensor:
+        positions, reach = torch.arange(max(lengths), device=hidden.device), self.encoder_bias.max_distance
+        bias = self.encoder_bias.table().T[:, (positions[:, None] - positions).clamp_(-reach, reach) + reach]
+        for layer in self.encoder:
+            hidden = layer(hidden, list(lengths), bias, context)
+        return context.kernels.rms_norm(hidden, self.encoder_norm.operand)

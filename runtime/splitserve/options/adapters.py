@@ -14,7 +14,10 @@ MAX_RANK = 512
 DEFAULT_MAX_RANK = 64
 NAME_PATTERN = r"[^\x00-\x1f\ud800-\udfff]{1,256}"
 
-Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LlamaTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+T5Target = Literal["q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo"]
+Gpt2Target = Literal["c_attn", "c_proj", "c_fc"]
+Target = Literal[LlamaTarget, T5Target, Gpt2Target]
 TARGET_MODULES: tuple[str, ...] = get_args(Target)
 TargetChoice = Literal[Target, "qkv_proj", "gate_up_proj", "all"]
 _GROUPS = {"all": TARGET_MODULES, "qkv_proj": TARGET_MODULES[:3], "gate_up_proj": ("gate_proj", "up_proj")}

@@ -57,7 +57,6 @@ class Kind(Enum):
     ENCODER = "an encoder"
     ENCODER_DECODER = "an encoder-decoder model"
     FOREIGN = "a model that runs through transformers"
-    GPT2 = "GPT-2"
     HYBRID = "a model with both sliding and full layers"
     LATENT = "a model with latent attention (MLA)"
     POOLING = "a model that embeds or classifies"
@@ -94,9 +93,7 @@ REFUSED = (
     Refusal(F.WHITESPACE_PATTERN, F.COMPACT_JSON, "both choose the whitespace"),
     Refusal(F.WHITESPACE_PATTERN, F.XGRAMMAR, "xgrammar takes no such pattern", "use llguidance"),
     Refusal(F.ADAPTERS, K.ENCODER, "it takes no LoRA adapter", _MERGE),
-    Refusal(F.ADAPTERS, K.ENCODER_DECODER, "it has no layer that can take an adapter", _MERGE),
     Refusal(F.ADAPTERS, K.FOREIGN, "it has no layer that can take an adapter", _MERGE),
-    Refusal(F.ADAPTERS, K.GPT2, "it has no layer that can take an adapter", _MERGE),
     Refusal(F.DRAFT_HEAD, K.FOREIGN, "it gives a head no hidden states", "use STANDALONE or NGRAM"),
     Refusal(F.DRAFT_MODEL, K.ENCODER_DECODER, "it takes no draft model", "use --speculative-algorithm NGRAM"),
     Refusal(F.EMBEDDING, K.ENCODER_DECODER, "it can only generate", "leave the flag out"),
@@ -114,7 +111,6 @@ REFUSED = (
     ),
     Refusal(F.PP, K.CROSS_VISION, "some layers keep their KV in the pages of others", _OTHER_SHAPES),
     Refusal(F.PP, K.ENCODER, "its layers need more than the hidden states", _OTHER_SHAPES),
-    Refusal(F.PP, K.ENCODER_DECODER, "its layers need more than the hidden states", _OTHER_SHAPES),
     Refusal(F.PP, K.FOREIGN, "its layers cannot be divided", "use --dp-size"),
     Refusal(F.QUANTIZED_WEIGHTS, K.FOREIGN, "it has no layer that can be quantized", "serve it unquantized"),
     Refusal(F.SPARSITY, K.POOLING, "it generates no tokens, and only those attend sparsely", _DENSELY),

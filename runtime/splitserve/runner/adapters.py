@@ -110,6 +110,11 @@ class RowAdapters:
     weights: Mapping[nn.Module, AdapterWeights]
     row_slots: torch.Tensor
 
+    def for_rows(self, rows: torch.Tensor) -> StepAdapters:
+        """For tokens that are of no step's entries. `rows` has each one's."""
+        slots = self.row_slots.index_select(0, rows)
+        return StepAdapters(self.weights, slots, slots)
+
     def for_step(self, batch: Batch) -> StepAdapters:
         entries = batch.entries
         entry_slots = torch.where(batch.lengths > 0, self.row_slots.index_select(0, entries.rows), NO_SLOT)

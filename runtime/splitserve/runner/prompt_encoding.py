@@ -44,13 +44,16 @@ def _encode(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup])
     device, page_size = forward.pool.device, forward.pool.page_size
     rows, num_cached = np.repeat([(setup.row, setup.num_computed_tokens) for setup in setups], lengths, axis=0).T
     positions = np.concatenate([np.arange(length) for length in lengths])
-    token_ids = forward.rows.tokens[upload(rows, device), upload(positions, device)]
+    token_rows = upload(rows, device)
+    token_ids = forward.rows.tokens[token_rows, upload(positions, device)]
     (new,) = np.nonzero(positions >= num_cached)
     new_tokens, new_rows, new_positions = upload(np.stack([new, rows[new], positions[new]]), device)
 
-    # The encoder's layers need a step's context only for its kernels.
+    # The encoder's layers need a step's context only for its kernels and adapters.
     batch = forward.kernels.prepare_batch(padding_entries(device), forward.rows)
-    for layer, keys_and_values in model.encode(token_ids, lengths, StepContext(forward.kernels, batch, (), {})):
+    adapters = None if forward.adapters is None else forward.adapters.for_rows(token_rows)
+    context = StepContext(forward.kernels, batch, (), {}, adapters)
+    for layer, keys_and_values in model.encode(token_ids, lengths, context):
         group, pages = forward.pool.caches[layer]
         page_ids = forward.rows.page_tables[group, new_rows, new_positions // page_size].long()
         layer.store(keys_and_values[new_tokens], pages, page_ids * page_size + new_positions % page_size)
