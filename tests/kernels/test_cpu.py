@@ -47,6 +47,15 @@ def test_a_projection_rounds_as_torch_does_and_keeps_what_is_not_finite():
     torch.testing.assert_close(outputs, pairs.float().sum(1, keepdim=True).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_gate_is_right_for_every_finite_value():
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    values = values[values.isfinite()]
+    weight = torch.cat([values, torch.ones_like(values)])[:, None]
+    outputs = Linear()(torch.ones(1, 1, dtype=torch.bfloat16), weight, gated=True)
+    expected = torch.nn.functional.silu(values.double())
+    torch.testing.assert_close(outputs[0].double(), expected, rtol=2**-8, atol=1e-30)
+
+
 @pytest.mark.parametrize("every_entry", [False, True])
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim", "page_size", "normed"),

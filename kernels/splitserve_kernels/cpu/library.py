@@ -9,7 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 # GCC, because its OpenMP is torch's too. A second pool of threads would spin against the first.
-COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
+# With traps in mind, it would vectorize no loop that compares floats.
+COMMAND = ("gcc", "-O3", "-march=native", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
 
 
 class BuildError(Exception):

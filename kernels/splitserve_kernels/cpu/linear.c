@@ -1,36 +1,14 @@
 // A projection of a few tokens, with the norm before it and the gate or residual after it.
 
-#include <string.h>
-
-#include "bfloat16.h"
-
 // A tile's sums, of TILE_ROWS by TILE_TOKENS, must fit the vector registers.
 #ifdef __AVX512F__
 enum { LANES = 16, TILE_ROWS = 4 };
 #else
 enum { LANES = 8, TILE_ROWS = 2 };
 #endif
-enum { TILE_TOKENS = 4, LONE_TOKEN_ROWS = 4, BLOCK_ROWS = 16, SPAN = 2 * LANES };
+enum { TILE_TOKENS = 4, LONE_TOKEN_ROWS = 4, BLOCK_ROWS = 16 };
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t Pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-typedef float Quad __attribute__((vector_size(16)));
-
-// A shift widens the even weights of a span, and a mask the odd ones. So the inputs are put in that order too.
-static void evens_before_odds(float *inputs, int num_inputs) {
-    for (float *span = inputs; span + SPAN <= inputs + num_inputs; span += SPAN) {
-        float sorted[SPAN];
-        for (int i = 0; i < LANES; i++) sorted[i] = span[2 * i], sorted[LANES + i] = span[2 * i + 1];
-        memcpy(span, sorted, sizeof sorted);
-    }
-}
-
-static inline float sum_lanes(Floats lanes) {
-    union { Floats whole; Quad quads[LANES / 4]; } parts = {lanes};
-    Quad sum = parts.quads[0];
-    for (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
+#include "vectors.h"
 
 // Inlined, so that its sizes are constants. Every size adds in the same order, so a batch changes no token's result.
 static inline __attribute__((always_inline)) void multiply_tile(
@@ -45,8 +23,8 @@ static inline __attribute__((always_inline)) void multiply_tile(
             Pairs pairs = *(const Pairs *)(weights + row * num_inputs + i);
             for (int token = 0; token < num_tokens; token++) {
                 const Floats *span = (const Floats *)(inputs + token * num_inputs + i);
-                sums[token][row] += (Floats)(pairs << 16) * span[0];
-                sums[token][row] += (Floats)(pairs & 0xFFFF0000) * span[1];
+                sums[token][row] += evens_of(pairs) * span[0];
+                sums[token][row] += odds_of(pairs) * span[1];
             }
         }
     for (int token = 0; token < num_tokens; token++)
@@ -103,8 +81,10 @@ void linear(
         for (long token = 0; token < num_tokens; token++) {
             bfloat16 *own = outputs + token * num_outputs + first;
             float *sum = sums[0][token];
-            for (int row = 0; gated && row < num_rows; row++) sum[row] *= sums[1][token][row] / (1 + expf(-sum[row]));
-            for (int row = 0; adds && row < num_rows; row++) sum[row] += widen(own[row]);
+            if (gated)
+                for (int row = 0; row < num_rows; row++) sum[row] *= sums[1][token][row] / (1 + exponential(-sum[row]));
+            if (adds)
+                for (int row = 0; row < num_rows; row++) sum[row] += widen(own[row]);
             for (int row = 0; row < num_rows; row++) own[row] = narrow(sum[row]);
         }
     }
