@@ -12,14 +12,14 @@ START = "<|im_start|>ba"  # Mllama's processor would add that token
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["qwen2_5_vl", "mllama"])
+@pytest.fixture(scope="module", params=["qwen2_5_vl", "idefics3", "mllama"])
 def family(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def server(vision_model, family):
-    with Server.worker(vision_model(family)) as server:
+    with Server.worker(vision_model(family), "--limit-mm-data-per-request", '{"image": 2}') as server:
         yield server.wait_ready()
 
 
@@ -28,10 +28,10 @@ def turn(server):
     """Answers are left out of the history, since those of a random model are no text that the reference could read."""
     session_id = server.http.post("/open_session", json={"capacity_of_str_len": 0}).json()
 
-    def turn(text, *images, after=None, **params):
+    def turn(text, *images, after=None, n=1, **params):
         params |= {"id": session_id, "drop_previous_output": True, "rid": after and after["meta_info"]["id"]}
         body = {"text": text, "image_data": list(map(data_url, images)) or None, "rid": uuid.uuid4().hex}
-        body |= {"session_params": params, "sampling_params": GREEDY, "return_logprob": True}
+        body |= {"session_params": params, "sampling_params": GREEDY | {"n": n}, "return_logprob": True}
         return server.http.post("/generate", json=body).json()
 
     return turn
@@ -70,7 +70,26 @@ def test_an_offset_drops_the_images_after_it(turn, assert_as_whole, family):
     assert_as_whole(turn(" bo", after=swapped), f"{start}{mark} bo", FIRST, THIRD)
 
 
-def test_an_offset_within_an_image_and_an_image_with_no_token_are_refused(turn, family):
-    root = turn(f"{image_text(family)} be", FIRST)
-    assert turn(" bi", after=root, offset=8)["error"]["message"].startswith("session_params.offset: cuts the image")
-    assert "has the image token" in turn(" bi", SECOND, after=root)["error"]["message"]
+def test_each_sample_has_the_image_though_its_pixels_are_sent_once(turn, assert_as_whole, family):
+    text = f"{START} {image_text(family)} be"
+    assert_as_whole(turn(" bi", after=turn(text, FIRST, n=3)[-1]), f"{text} bi", FIRST)
+
+
+def test_no_offset_leaves_a_part_of_an_image(turn, family, vision_model):
+    text = f"{image_text(family)} be"
+    root = turn(text, FIRST)
+    token_ids = reference_answer(vision_model(family), text, [FIRST], 1)[0]
+    image_id = max(token_ids, key=token_ids.count)
+    positions = range(64) if family == "mllama" else [index for index, each in enumerate(token_ids) if each == image_id]
+    for offset in range(positions[0] + 1, positions[-1] + 1):
+        assert turn(" bi", after=root, offset=offset)["error"]["message"].startswith("session_params.offset: cuts")
+    assert "error" not in turn(" bi", after=root, offset=positions[-1] + 1)
+
+
+def test_a_turns_images_must_match_its_tokens_and_fit_beside_the_earlier_ones(turn, family):
+    mark = image_text(family)
+    root = turn(f"{mark} be", FIRST)
+    for reply in (turn(" bi", SECOND, after=root), turn(mark, after=root)):
+        assert "has the image token" in reply["error"]["message"]
+    refusal = turn(mark, THIRD, after=turn(mark, SECOND, after=root))["error"]["message"]
+    assert refusal.endswith("a prompt may have 2 images, and the session's earlier turns have 2")

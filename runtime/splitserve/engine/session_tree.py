@@ -1,14 +1,17 @@
 """One session: a tree of turns. A turn holds only its own tokens, and says how many of its parent's go before them."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, History, RefusedError
 from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture, count_pixel_bytes
 
 MAX_TURNS = 4096
-TOKENS_PER_TURN = 128  # what a turn weighs besides its ids
+TOKENS_PER_TURN = 128  # what a turn weighs besides its ids, and a picture besides its pixels
 
 
 @dataclass(eq=False)
@@ -24,14 +27,23 @@ class Turn:
 
     @property
     def size(self) -> int:
-        return TOKENS_PER_TURN + len(self.input_ids) + len(self.output_ids)
+        return TOKENS_PER_TURN * (1 + len(self.pictures)) + len(self.input_ids) + len(self.output_ids)
+
+
+class Usage(NamedTuple):
+    num_tokens: int = 0
+    num_pixel_bytes: int = 0
+
+    @classmethod
+    def of(cls, turns: Sequence[Turn]) -> "Usage":
+        distinct = {picture.digest: picture for turn in turns for picture in turn.pictures}
+        return cls(sum(turn.size for turn in turns), count_pixel_bytes(distinct.values()))
 
 
 class SessionTree:
     def __init__(self) -> None:
         self.turns: dict[str, Turn] = {}  # by turn id; a parent comes before its children
-        self.size = 0
-        self.num_pixel_bytes = 0
+        self.usage = Usage()  # with the turns that may yet come back
         self._undo: tuple[list[Turn], list[Turn]] = [], []  # the newest turns, and the ended ones that they replaced
 
     def named(self, rid: str) -> Turn:
@@ -56,59 +68,72 @@ class SessionTree:
                 token_ids += ancestor.output_ids
         return History(turn.turn_id, token_ids.tolist(), pictures)
 
-    def add(self, call: AddTurns, frontend: bytes, spare_tokens: int, spare_pixel_bytes: int) -> list[Turn]:
+    def add(self, call: AddTurns, frontend: bytes, spare: Usage) -> list[Turn]:
         """Returns the turns that were discarded. A refusal leaves the tree as it was."""
         if call.parent_id is not None and call.parent_id not in self.turns:
             raise RefusedError("session_params.rid: that request has just been replaced")
         discarded = self._descendants(call.parent_id) if call.replace else []
-        origin = call.parent_id, call.num_history_tokens
-        new_turns = [
-            Turn(new.turn_id, new.rid, *origin, array("I", new.input_ids), new.pictures, frontend) for new in call.turns
-        ]
-        rids = {turn.rid for turn in self.turns.values()} - {turn.rid for turn in discarded}
+        new_turns = self._turns_of(call, frontend)
+        kept = list(set(self.turns.values()).difference(discarded))
+        rids = {turn.rid for turn in kept}
         for turn in new_turns:
             if turn.rid in rids:
                 raise RefusedError(f"rid: the session has a request {turn.rid!r} already")
             rids.add(turn.rid)
-        growth = _size_of(new_turns) - _size_of(discarded)
-        pixel_growth = _pixel_bytes_of(new_turns) - _pixel_bytes_of(discarded)
-        is_too_large = self.size + growth > MAX_SESSION_TOKENS or self.num_pixel_bytes + pixel_growth > MAX_PIXEL_BYTES
-        if len(rids) > MAX_TURNS or is_too_large:
+        live = Usage.of(kept + new_turns)
+        if len(rids) > MAX_TURNS or live.num_tokens > MAX_SESSION_TOKENS or live.num_pixel_bytes > MAX_PIXEL_BYTES:
             raise RefusedError(
                 f"session_params.id: a session holds {MAX_TURNS} requests, {MAX_SESSION_TOKENS} tokens and "
                 f"{MAX_PIXEL_BYTES} bytes of resized images; discard some with replace, or open another"
             )
-        if growth > spare_tokens or pixel_growth > spare_pixel_bytes:
+        replaced = [turn for turn in discarded if turn.frontend is None]
+        usage = Usage.of(kept + new_turns + replaced)
+        if any(after - before > max(room, 0) for after, before, room in zip(usage, self.usage, spare, strict=True)):
             raise RefusedError("the engine's sessions take all the memory that is set aside for them", 503)
         self._remove(discarded)
         self._insert(new_turns)
-        self._undo = new_turns, [turn for turn in discarded if turn.frontend is None]
+        self._undo, self.usage = (new_turns, replaced), usage
         return discarded
 
     def finish(self, turn: Turn, output_ids: list[int]) -> None:
         turn.output_ids, turn.frontend = array("I", output_ids), None
-        self.size += len(output_ids)
         if turn in self._undo[0]:
             self._undo = [], []
+        self.usage = Usage.of(self._held())
 
     def take_back(self, turns: list[Turn]) -> None:
         """Of failed turns. Only an engine can refuse a grammar, so what the newest have replaced comes back."""
+        if not turns:
+            return
         self._remove(turns)
         newest, replaced = self._undo
         if not any(turn.turn_id in self.turns for turn in newest):
             self._insert(replaced)
             self._undo = [], []
+        self.usage = Usage.of(self._held())
+
+    def _turns_of(self, call: AddTurns, frontend: bytes) -> list[Turn]:
+        """Pictures of one content share their pixels, which a call has only once."""
+        given = [picture for new in call.turns for picture in new.pictures if picture.pixels]
+        held = [picture for turn in self._held() for picture in turn.pictures] if given else []
+        pixels = {picture.digest: picture.pixels for picture in given + held}
+        turns = []
+        for new in call.turns:
+            pictures = [replace(picture, pixels=pixels.get(picture.digest, b"")) for picture in new.pictures]
+            history = call.parent_id, call.num_history_tokens
+            turns.append(Turn(new.turn_id, new.rid, *history, array("I", new.input_ids), pictures, frontend))
+        return turns
+
+    def _held(self) -> list[Turn]:
+        return [*self.turns.values(), *self._undo[1]]
 
     def _insert(self, turns: list[Turn]) -> None:
         self.turns |= {turn.turn_id: turn for turn in turns}
-        self.size += _size_of(turns)
-        self.num_pixel_bytes += _pixel_bytes_of(turns)
 
     def _remove(self, turns: Iterable[Turn]) -> None:
         """Their children must be among them. A turn that is running has none."""
         for turn in turns:
-            self.size -= self.turns.pop(turn.turn_id).size
-            self.num_pixel_bytes -= count_pixel_bytes(turn.pictures)
+            del self.turns[turn.turn_id]
 
     def _descendants(self, turn_id: str | None) -> list[Turn]:
         family, descendants = {turn_id}, []
@@ -117,11 +142,3 @@ class SessionTree:
                 family.add(turn.turn_id)
                 descendants.append(turn)
         return descendants
-
-
-def _size_of(turns: Iterable[Turn]) -> int:
-    return sum(turn.size for turn in turns)
-
-
-def _pixel_bytes_of(turns: Iterable[Turn]) -> int:
-    return sum(count_pixel_bytes(turn.pictures) for turn in turns)

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 
 from splitserve.engine.desk import Desk
 from splitserve.engine.link import Link
-from splitserve.engine.session_tree import SessionTree, Turn
+from splitserve.engine.session_tree import SessionTree, Turn, Usage
 from splitserve.options import SessionOptions
 from splitserve.protocol import calls
 from splitserve.protocol.calls import NOT_HERE, History, RefusedError
 from splitserve.protocol.messages import StopTurn
 
-MAX_TOKENS = 2**26  # of all sessions: 256 MiB of ids
-MAX_PIXEL_BYTES = 2**30  # of all sessions
+MAX_USAGE = Usage(num_tokens=2**26, num_pixel_bytes=2**30)  # of all sessions; those ids take 256 MiB
 
 
 class SessionStore:
@@ -59,9 +58,9 @@ class SessionStore:
 
     async def _add_turns(self, call: calls.AddTurns, frontend: bytes) -> None:
         tree = self._tree(call.session_id)
-        spare_tokens = MAX_TOKENS - sum(each.size for each in self._trees.values())
-        spare_pixel_bytes = MAX_PIXEL_BYTES - sum(each.num_pixel_bytes for each in self._trees.values())
-        await self._stop(tree.add(call, frontend, spare_tokens, spare_pixel_bytes))
+        usages = [each.usage for each in self._trees.values()]
+        spare = Usage(*(limit - sum(used) for limit, *used in zip(MAX_USAGE, *usages, strict=True)))
+        await self._stop(tree.add(call, frontend, spare))
 
     async def _end_turn(self, call: calls.EndTurn, frontend: bytes) -> None:
         tree = self._tree(call.session_id)

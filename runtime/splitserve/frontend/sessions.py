@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import xxhash
 from msgspec import Meta
+from msgspec.structs import replace
 
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call
@@ -114,7 +115,8 @@ class Turns:
         samples = [pair for job in jobs for pair in zip(job.query.answer_ids, job.samples, strict=True)]
         if sum(len(sample.prompt_ids) - num_history_tokens for _, sample in samples) > MAX_SESSION_TOKENS:
             raise BadRequestError("session_params", f"a session holds {MAX_SESSION_TOKENS} tokens")
-        turns = [_turn_of(rid, sample, num_history_tokens) for rid, sample in samples]
+        sent_digests: set[bytes] = set()
+        turns = [_turn_of(rid, sample, num_history_tokens, sent_digests) for rid, sample in samples]
         if sum(count_pixel_bytes(turn.pictures) for turn in turns) > MAX_PIXEL_BYTES:
             raise BadRequestError("session_params", f"a session holds {MAX_PIXEL_BYTES} bytes of resized images")
         self._turn_ids = [turn.turn_id for turn in turns]
@@ -172,8 +174,9 @@ class Turns:
 def _cut(history: calls.History, offset: int) -> calls.History:
     token_ids = history.token_ids[:offset]
     pictures = [picture for picture in history.pictures if picture.position < len(token_ids)]
-    if pictures and (end := pictures[-1].position + pictures[-1].num_tokens) > len(token_ids):
-        raise BadRequestError("session_params.offset", f"cuts the image between {pictures[-1].position} and {end}")
+    is_between_tiles = len(pictures) < len(history.pictures) and history.pictures[len(pictures)].is_further_tile
+    if is_between_tiles or (pictures and pictures[-1].position + pictures[-1].num_tokens > len(token_ids)):
+        raise BadRequestError("session_params.offset", f"cuts the image that has position {pictures[-1].position}")
     return calls.History(history.turn_id, token_ids, pictures)
 
 
@@ -184,8 +187,12 @@ def _count_shared_tokens(history: calls.History | None, request: GenerationReque
     return min(len(history.token_ids), len(request.prompt_ids))
 
 
-def _turn_of(rid: str, request: GenerationRequest, num_history_tokens: int) -> calls.NewTurn:
-    pictures = [picture for picture in request.pictures if picture.position >= num_history_tokens]
+def _turn_of(rid: str, request: GenerationRequest, num_history_tokens: int, sent_digests: set[bytes]) -> calls.NewTurn:
+    pictures = []
+    for picture in request.pictures:
+        if picture.position >= num_history_tokens:
+            pictures.append(replace(picture, pixels=b"") if picture.digest in sent_digests else picture)
+            sent_digests.add(picture.digest)
     return calls.NewTurn(secrets.token_hex(12), rid, request.prompt_ids[num_history_tokens:], pictures)
 
 

@@ -241,7 +241,8 @@ class NewTurn(Value, frozen=True):
     turn_id: str  # unlike a rid, never used again
     rid: str
     input_ids: list[int]  # what follows the history
-    pictures: list[Picture] = []  # among those ids; their positions count the history too
+    # Among those ids, at positions that count the history too. Of equal ones in a call, only the first has pixels.
+    pictures: list[Picture] = []
 
 
 class AddTurns(EngineCall[None], frozen=True, kw_only=True):

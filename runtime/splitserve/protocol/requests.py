@@ -85,8 +85,9 @@ class Picture(Value, frozen=True, kw_only=True):
     pixels: bytes  # [channel, y, x], a byte each
     gains: tuple[float, float, float] = (1.0, 1.0, 1.0)  # by channel; the encoder gets byte x gain + offset
     offsets: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    digest: bytes  # the SHA-256 of all but its position
+    digest: bytes  # the SHA-256 of all but its place in the prompt
     num_positions: int = 0  # that it takes for cross-attention; then its grid is one of tiles
+    is_further_tile: bool = False  # of the same image as the picture before it
 
     @property
     def num_tokens(self) -> int:

@@ -11,7 +11,7 @@ from splitserve.frontend.errors import BadRequestError, UnavailableError
 from splitserve.frontend.images.errors import ImageError
 from splitserve.frontend.images.files import open_image, scheme_of
 from splitserve.frontend.images.given import GivenImage
-from splitserve.frontend.images.prompt import ProcessedImage
+from splitserve.frontend.images.prompt import ProcessedImage, count_images
 from splitserve.frontend.query import Query
 from splitserve.options.media import max_images
 from splitserve.protocol.requests import MAX_PIXEL_BYTES
@@ -103,8 +103,11 @@ def _check(query: Query, model: ServedModel) -> None:
         raise BadRequestError(field, f"this model takes no images{why}")
     if isinstance(query.prompt, Embeds):
         raise BadRequestError(field, "a prompt of embeddings has no place for an image")
-    if len(query.images) > (limit := MAX_PICTURES if own_limit is None else min(own_limit, MAX_PICTURES)):
-        raise BadRequestError(query.images[limit].field, f"a prompt may have {limit} images")
+    limit = MAX_PICTURES if own_limit is None else min(own_limit, MAX_PICTURES)
+    num_earlier = count_images(query.history, model.info.vision) if query.history and model.info.vision else 0
+    if len(query.images) > (room := max(limit - num_earlier, 0)):
+        earlier = f", and the session's earlier turns have {num_earlier}" if num_earlier else ""
+        raise BadRequestError(query.images[room].field, f"a prompt may have {limit} images{earlier}")
 
 
 def _key_of(image: GivenImage) -> Hashable:

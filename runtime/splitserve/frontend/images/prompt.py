@@ -29,7 +29,9 @@ def place_images(
 
     Pictures that the model attends to across get their tokens before the prompt, which stays as it is.
     """
-    pictures = [picture for image in images for picture in image.pictures]
+    pictures = [
+        replace(picture, is_further_tile=index > 0) for image in images for index, picture in enumerate(image.pictures)
+    ]
     num_marks, num_tokens = prompt_ids.count(vision.image_token_id), sum(picture.num_tokens for picture in pictures)
     if num_marks == len(images) and vision.max_tiles:
         prompt_ids = [vision.image_token_id] * num_tokens + prompt_ids
@@ -53,14 +55,24 @@ def place_after(
     history: History, field: str, new_ids: list[int], images: Sequence[ProcessedImage], vision: VisionInfo
 ) -> tuple[list[int], list[Picture]]:
     """The whole prompt of a session's turn. `images` are those of `new_ids`."""
+    new_ids, pictures = place_images(field, new_ids, images, vision)
     if vision.max_tiles:
-        text_ids = history.token_ids[text_start(history.pictures) :]
-        still_marked = history.pictures[: text_ids.count(vision.image_token_id)]
-        earlier = [ProcessedImage([picture], None) for picture in still_marked]
-        return place_images(field, text_ids + new_ids, [*earlier, *images], vision)
-    new_ids, pictures = place_images(field, new_ids, images, vision) if images else (new_ids, [])
+        text_ids = history.token_ids[text_start(history.pictures) :] + new_ids[text_start(pictures) :]
+        every_image = [ProcessedImage([picture], None) for picture in _shown_in(history, vision) + pictures]
+        return place_images(field, text_ids, every_image, vision)
     shifted = [replace(picture, position=len(history.token_ids) + picture.position) for picture in pictures]
     return _checked(field, history.token_ids + new_ids, history.pictures + shifted, vision)
+
+
+def count_images(history: History, vision: VisionInfo) -> int:
+    return sum(not picture.is_further_tile for picture in _shown_in(history, vision))
+
+
+def _shown_in(history: History, vision: VisionInfo) -> list[Picture]:
+    """Where pictures come before all text, a cut can leave one without the token that stands for it there."""
+    if not vision.max_tiles:
+        return history.pictures
+    return history.pictures[: history.token_ids[text_start(history.pictures) :].count(vision.image_token_id)]
 
 
 def _checked(
