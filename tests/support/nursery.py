@@ -22,12 +22,20 @@ import warm_start
 
 MAX_ORDER_BYTES = 2**18
 MAX_DESCRIPTORS = 64
+# Vision towers and T5 bring in most of transformers, and an outline of a model brings in sympy.
+SLOW_FOR_SOME_ENGINES = (
+    "transformers.models.llama.configuration_llama",
+    "transformers.models.t5.modeling_t5",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 
 def import_frontend():
     importlib.import_module("splitserve.launch.command").hide_torch()
     for name in ("serve", "router", "http_server", "sites"):
         importlib.import_module(f"splitserve.launch.{name}")
+    importlib.import_module("pydantic.v1")  # FastAPI does, with the first route
     importlib.import_module("splitserve.frontend.tokenizer").import_auto_tokenizer()
 
 
@@ -36,7 +44,9 @@ def import_engine():
         importlib.import_module(f"splitserve.engine.{module.name}")
     importlib.import_module("splitserve.runner.ranks.startup")
     importlib.import_module("splitserve.loading.validators").import_validators_alone()
-    importlib.import_module("transformers.models.llama.configuration_llama")
+    with importlib.import_module("splitserve.quiet").quiet_import():
+        for name in SLOW_FOR_SOME_ENGINES:
+            importlib.import_module(name)
     # Each fork imports these anew, since the fake engine must first replace the runner.
     for name in [name for name in sys.modules if name.startswith("splitserve.engine")]:
         del sys.modules[name]
