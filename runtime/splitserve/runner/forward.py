@@ -115,6 +115,12 @@ class Forward:
     def marked(self, sampled: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return sampled.masked_fill(logits.amax(1).isnan(), NOT_A_NUMBER) if self.detects_nan else sampled
 
+    def encoder_context(self, token_rows: torch.Tensor | None) -> StepContext:
+        """For layers that run outside a step, and need only kernels and adapters. With no rows, no token is adapted."""
+        batch = self.kernels.prepare_batch(padding_entries(self.device), self.rows)
+        adapters = None if self.adapters is None or token_rows is None else self.adapters.for_rows(token_rows)
+        return StepContext(self.kernels, batch, (), {}, adapters)
+
     def plan_attention(self, batch: Batch, group: int) -> object:
         kind = self.pool.groups[group].kind
         head_bytes = kind.head_dim * self.model.embed_tokens.weight.itemsize

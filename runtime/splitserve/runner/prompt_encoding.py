@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from splitserve.layers.context import StepContext
 from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.runner.forward import Forward
-from splitserve.runner.layout import padding_entries
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.staging import upload
 from splitserve.scheduler.step import PendingStep, RowSetup, StepPlan
@@ -49,11 +47,7 @@ def _encode(model: EncoderDecoder, forward: Forward, setups: Sequence[RowSetup])
     (new,) = np.nonzero(positions >= num_cached)
     new_tokens, new_rows, new_positions = upload(np.stack([new, rows[new], positions[new]]), device)
 
-    # The encoder's layers need a step's context only for its kernels and adapters.
-    batch = forward.kernels.prepare_batch(padding_entries(device), forward.rows)
-    adapters = None if forward.adapters is None else forward.adapters.for_rows(token_rows)
-    context = StepContext(forward.kernels, batch, (), {}, adapters)
-    for layer, keys_and_values in model.encode(token_ids, lengths, context):
+    for layer, keys_and_values in model.encode(token_ids, lengths, forward.encoder_context(token_rows)):
         group, pages = forward.pool.caches[layer]
         page_ids = forward.rows.page_tables[group, new_rows, new_positions // page_size].long()
         layer.store(keys_and_values[new_tokens], pages, page_ids * page_size + new_positions % page_size)

@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from splitserve.layers.context import StepAdapters, StepContext
-from splitserve.runner.layout import padding_entries
 from splitserve.runner.model_runner import ModelRunner
 from splitserve.runner.staging import PendingTokens
 from splitserve.scheduler.pictures import Placement, text_start
@@ -67,19 +65,14 @@ class TileRunner(ModelRunner):
 
     @torch.inference_mode()
     def _store(self, placement: Placement, beginning: Beginning) -> None:
-        forward, adapter = self.forward, beginning.setup.adapter
+        forward, setup = self.forward, beginning.setup
         assert self.vision is not None
         assert forward.tiles is not None
-        embeddings, adapters = self.vision.embeddings_of(placement), None
-        if forward.adapters is not None and adapter is not None:
-            slots = forward.rows.num_known.new_full((embeddings.shape[0] * embeddings.shape[1],), adapter.slot)
-            adapters = StepAdapters(forward.adapters.weights, slots, slots)
-        # A projection needs a context only for kernels and adapters.
-        batch = forward.kernels.prepare_batch(padding_entries(forward.device), forward.rows)
+        embeddings = self.vision.embeddings_of(placement)
+        num_patches = embeddings.shape[0] * embeddings.shape[1]
+        rows = None if setup.adapter is None else forward.rows.num_known.new_full((num_patches,), setup.row)
         first = placement.picture.position + placement.tokens.start
-        forward.tiles.store(
-            embeddings, beginning.page_ids, first, StepContext(forward.kernels, batch, (), {}, adapters)
-        )
+        forward.tiles.store(embeddings, beginning.page_ids, first, forward.encoder_context(rows))
 
     def _text_of(self, plan: StepPlan, items: Sequence[int], grants: Sequence[PageGrant]) -> StepPlan:
         assert self.forward.tiles is not None
