@@ -1,7 +1,10 @@
 """The C kernels against their twins in float32, and a whole model on them against transformers."""
 
+import functools
 import random
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,18 +29,34 @@ def on_three_threads_of_the_cpu(monkeypatch):
     torch.set_num_threads(num_threads)
 
 
+@pytest.fixture(params=["this CPU", "emulated AMX"])
+def linear(request, monkeypatch):
+    if request.param == "emulated AMX":
+        monkeypatch.setattr("splitserve_kernels.cpu.linear.load_library", library_with_emulated_amx)
+        monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
+    return Linear()
+
+
+@functools.cache
+def library_with_emulated_amx():
+    flags = ("-D__AMX_BF16__", f"-I{Path(__file__).with_name('emulated_amx')}")
+    with mock.patch.object(library, "COMMAND", (*library.COMMAND, *flags)):
+        return library.load_library.__wrapped__()
+
+
 @pytest.mark.parametrize("extras", ["", "norm bias", "norm gated", "gated bias", "residual bias"])
 @pytest.mark.parametrize(("num_rows", "num_inputs"), [(70, 301), (96, 128), (46, 7)])
-@pytest.mark.parametrize("num_tokens", [1, 7, MAX_TOKENS, MAX_TOKENS + 1])
-def test_linear_matches_its_twin(num_tokens, num_rows, num_inputs, extras):
+@pytest.mark.parametrize("num_tokens", [1, 7, 19, MAX_TOKENS, MAX_TOKENS + 1])
+def test_linear_matches_its_twin(linear, num_tokens, num_rows, num_inputs, extras):
     arguments = linear_operands(num_tokens, num_rows, num_inputs, torch.bfloat16, extras)
     expected = linear_twin.linear(**{name: in_float32(value) for name, value in arguments.items()})
-    assert_close(Linear()(**arguments), expected)
+    assert_close(linear(**arguments), expected)
 
 
-def test_a_batch_changes_no_bit_of_a_projection():
-    arguments = linear_operands(9, 70, 301, torch.bfloat16, "norm gated bias")
-    inputs, linear = arguments.pop("inputs"), Linear()
+@pytest.mark.parametrize(("num_rows", "num_inputs"), [(70, 301), (96, 128)])
+def test_a_batch_changes_no_bit_of_a_projection(linear, num_rows, num_inputs):
+    arguments = linear_operands(19, num_rows, num_inputs, torch.bfloat16, "norm gated bias")
+    inputs = arguments.pop("inputs")
     assert torch.equal(linear(inputs, **arguments), torch.cat([linear(each, **arguments) for each in inputs.split(1)]))
 
 

@@ -9,6 +9,9 @@ enum { LANES = 8, TILE_ROWS = 2 };
 enum { TILE_TOKENS = 4, LONE_TOKEN_ROWS = 4, BLOCK_ROWS = 16 };
 
 #include "vectors.h"
+#include "amx.h"
+
+_Static_assert(+AMX_ROWS == BLOCK_ROWS, "both kinds of product fill the same blocks");
 
 // Inlined, so that its sizes are constants. Every size adds in the same order, so a batch changes no token's result.
 static inline __attribute__((always_inline)) void multiply_tile(
@@ -33,8 +36,7 @@ static inline __attribute__((always_inline)) void multiply_tile(
 
 // `results` is [token, BLOCK_ROWS].
 static void multiply_block(
-    const float *inputs, const bfloat16 *weights, const bfloat16 *bias, long num_inputs, int num_tokens, int num_rows,
-    float *results
+    const float *inputs, const bfloat16 *weights, long num_inputs, int num_tokens, int num_rows, float *results
 ) {
     for (int token = 0; token < num_tokens;) {
         int is_tile = num_rows == BLOCK_ROWS && token + TILE_TOKENS <= num_tokens;
@@ -51,41 +53,51 @@ static void multiply_block(
                 multiply_tile(own, weights + row * num_inputs, num_inputs, 1, 1, sums + row);
         token += is_tile ? TILE_TOKENS : 1;
     }
-    for (int token = 0; token < num_tokens; token++) {
-        float *sums = results + token * BLOCK_ROWS;
+    for (long token = 0; token < num_tokens; token++)
         for (long i = num_inputs / SPAN * SPAN; i < num_inputs; i++)
             for (int row = 0; row < num_rows; row++)
-                sums[row] += inputs[token * num_inputs + i] * widen(weights[row * num_inputs + i]);
-        for (int row = 0; bias && row < num_rows; row++) sums[row] += widen(bias[row]);
-    }
+                results[token * BLOCK_ROWS + row] += inputs[token * num_inputs + i] * widen(weights[row * num_inputs + i]);
 }
 
-// `widened` has room for the inputs. With `gated`, there are two rows of weights for each output.
+// With `ups`, the sums are their gates.
+static inline void finish(float *sums, const float *ups, int adds, int num_rows, bfloat16 *outputs) {
+    if (ups)
+        for (int row = 0; row < num_rows; row++) sums[row] *= ups[row] / (1 + exponential(-sums[row]));
+    if (adds)
+        for (int row = 0; row < num_rows; row++) sums[row] += widen(outputs[row]);
+    for (int row = 0; row < num_rows; row++) outputs[row] = narrow(sums[row]);
+}
+
+// `scratch` has room for the inputs as floats, and for AMX_TOKENS more. With `gated`, an output has two rows of weights.
 void linear(
-    const bfloat16 *inputs, const bfloat16 *weights, const bfloat16 *bias, const bfloat16 *gains, float *widened,
-    bfloat16 *outputs, float eps, int num_tokens, int num_inputs, int num_outputs, int gated, int adds
+    const bfloat16 *inputs, const bfloat16 *weights, const bfloat16 *bias, const bfloat16 *gains, float *scratch,
+    bfloat16 *outputs, float eps, int num_tokens, int num_inputs, int num_outputs, int gated, int adds, int has_amx
 ) {
+    int uses_amx = has_amx && fits_amx(num_inputs, num_outputs);
+    bfloat16 *packed = (bfloat16 *)(scratch + num_inputs);
     for (long token = 0; token < num_tokens; token++) {
-        widen_normed(inputs + token * num_inputs, gains, eps, num_inputs, widened + token * num_inputs);
-        evens_before_odds(widened + token * num_inputs, num_inputs);
+        float *widened = uses_amx ? scratch : scratch + token * num_inputs;
+        widen_normed(inputs + token * num_inputs, gains, eps, num_inputs, widened);
+        uses_amx ? pack_token(widened, token, num_inputs, packed) : evens_before_odds(widened, num_inputs);
     }
-    #pragma omp parallel for schedule(static)
-    for (long first = 0; first < num_outputs; first += BLOCK_ROWS) {
-        int num_rows = num_outputs - first < BLOCK_ROWS ? num_outputs - first : BLOCK_ROWS;
-        float sums[2][num_tokens][BLOCK_ROWS];
-        for (long half = 0; half <= gated; half++) {
-            long row = half * num_outputs + first;
-            const bfloat16 *block = weights + row * num_inputs;
-            multiply_block(widened, block, bias ? bias + row : 0, num_inputs, num_tokens, num_rows, *sums[half]);
+    #pragma omp parallel
+    {
+        if (uses_amx) take_tiles();
+        #pragma omp for schedule(static) nowait
+        for (long first = 0; first < num_outputs; first += BLOCK_ROWS) {
+            int num_rows = num_outputs - first < BLOCK_ROWS ? num_outputs - first : BLOCK_ROWS;
+            float sums[2][num_tokens][BLOCK_ROWS];
+            for (long half = 0; half <= gated; half++) {
+                long first_row = half * num_outputs + first;
+                const bfloat16 *block = weights + first_row * num_inputs;
+                if (uses_amx) multiply_packed(packed, block, num_inputs, num_tokens, *sums[half]);
+                else multiply_block(scratch, block, num_inputs, num_tokens, num_rows, *sums[half]);
+                for (int token = 0; bias && token < num_tokens; token++)
+                    for (int row = 0; row < num_rows; row++) sums[half][token][row] += widen(bias[first_row + row]);
+            }
+            for (long token = 0; token < num_tokens; token++)
+                finish(sums[0][token], gated ? sums[1][token] : 0, adds, num_rows, outputs + token * num_outputs + first);
         }
-        for (long token = 0; token < num_tokens; token++) {
-            bfloat16 *own = outputs + token * num_outputs + first;
-            float *sum = sums[0][token];
-            if (gated)
-                for (int row = 0; row < num_rows; row++) sum[row] *= sums[1][token][row] / (1 + exponential(-sum[row]));
-            if (adds)
-                for (int row = 0; row < num_rows; row++) sum[row] += widen(own[row]);
-            for (int row = 0; row < num_rows; row++) own[row] = narrow(sum[row]);
-        }
+        if (uses_amx) release_tiles();
     }
 }
