@@ -82,11 +82,13 @@ def test_an_image_is_handed_off_with_its_request(path, device, monkeypatch):
     text, images = START + "@ ka @", [TALL, SMALL]
     prompt, pictures = VisionRig(path, "mllama").prompt(text, images)
     encoded, encode = [], Vision._encode
-    monkeypatch.setattr(Vision, "_encode", lambda self, picture: encoded.append(self) or encode(self, picture))
+    monkeypatch.setattr(Vision, "_encode", lambda self, picture: encoded.append(picture) or encode(self, picture))
     settings = {"device": device, "max_total_tokens": 512, "chunked_prefill_size": 48}
     token_ids, cached = hand_off(path, prompt, 8, {"pictures": pictures}, **settings)
     assert token_ids == expected_logits(path, text, images, 8).argmax(1).tolist()
-    assert (cached.peer, len(encoded)) == (len(prompt), 2)
+    assert cached.peer == len(prompt)
+    # On a GPU, each engine also encodes a blank picture at its start, to measure the memory that this takes.
+    assert [each.digest for each in encoded if each.digest] == [each.digest for each in pictures]
 
 
 @pytest.mark.parametrize("size", [(9, 7), (80, 39), (33, 150), (160, 30), (41, 100), (300, 290)])
