@@ -14,14 +14,24 @@ from splitserve_kernels.prefill_attention import PrefillTiles
 from step_timer import Trial, compile_in_parallel, lengths_when_left, microseconds
 
 # Tokens per tile, warps and stages. The page table's loads take half of the stages.
-DECODE_KERNELS = [(32, 1, 3), (32, 1, 5), (32, 1, 7), (64, 2, 3), (64, 2, 5), (64, 4, 5)]
+DECODE_KERNELS = [
+    (32, 1, 1),
+    (64, 4, 1),
+    (128, 4, 1),
+    (32, 1, 3),
+    (32, 1, 5),
+    (32, 1, 7),
+    (64, 2, 3),
+    (64, 2, 5),
+    (64, 4, 5),
+]
 PREFILL_TILES = [PrefillTiles(128, 64, 4, 3), PrefillTiles(128, 128, 8, 3), PrefillTiles(64, 64, 4, 3)]
-BATCH_SIZES = (4, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+BATCH_SIZES = (4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
 
 def decode_tiles(num_entries: int) -> list[DecodeTiles]:
     return [
-        DecodeTiles(block, block if num_entries == 1 else 64, programs, num_warps, num_stages)
+        DecodeTiles(block, block if num_entries <= 8 else max(block, 64), programs, num_warps, num_stages)
         for (block, num_warps, num_stages), programs in itertools.product(DECODE_KERNELS, (1, 2, 3, 4, 6, 8, 12))
     ]
 

@@ -7,7 +7,7 @@ import argparse
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import splitserve_kernels
@@ -15,13 +15,18 @@ from splitserve_kernels.chaining import num_multiprocessors
 from splitserve_kernels.linear_tiles import LinearShape, Tiles, choose_tiles
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.matvec import MatvecTiles
+from splitserve_kernels.narrow_matmul import NarrowTiles
 from step_timer import NUM_ROWS, Trial, compile_in_parallel, lengths_when_left, microseconds, short_model
 
 TABLE = Path(splitserve_kernels.__file__).with_name("linear_tiles.json")
-TOKEN_COUNTS = (1, 16, 32, 64, 128, 192, 256, 512, 2048, 8192)
+NARROW_COUNTS = (4, 8)
+TOKEN_COUNTS = (1, *NARROW_COUNTS, 16, 32, 64, 128, 192, 256, 512, 2048, 8192)
 # cuBLAS or an earlier choice stays unless another is this much faster: each new kernel lengthens a cold start.
 MIN_GAIN = 0.002
 SHARED_BYTES = 220 * 1024
+NARROW_PROGRAMS = ((4, 64), (8, 64), (16, 64), (8, 32), (4, 128), (8, 128))  # warps, and weights for each thread
+
+Column = dict[LinearShape, Tiles]  # for one count of tokens
 
 
 def linear_shapes(name: str) -> list[LinearShape]:
@@ -56,11 +61,12 @@ def matmul_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
             yield MatmulTiles(tokens, rows, inputs, 8 if tokens * rows > 128 * 128 else 4, num_stages)
 
 
-def narrow_candidates(num_tokens: int) -> Iterator[Tiles]:
-    """Many programs, each of which reads long pieces of a few rows. All read the tokens, so those must be few."""
-    for rows, inputs, num_stages in itertools.product((16, 32, 64), (128, 256), (2, 3, 4, 6)):
-        if num_tokens <= 16 and 24 * 1024 <= 2 * inputs * rows * num_stages <= 128 * 1024:
-            yield MatmulTiles(16, rows, inputs, 2 if rows == 16 else 4, num_stages)
+def narrow_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
+    """The first suits any shape."""
+    for rows, (num_warps, weights_per_thread) in itertools.product((16, 8, 32), NARROW_PROGRAMS):
+        inputs = 32 * num_warps * weights_per_thread // rows
+        if 64 * num_warps <= inputs <= shape.num_inputs:
+            yield NarrowTiles(num_tokens, rows, inputs, num_warps)
 
 
 def split_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
@@ -86,8 +92,9 @@ def split_candidates(shape: LinearShape, num_tokens: int) -> Iterator[Tiles]:
 def candidates(shape: LinearShape, num_tokens: int) -> list[Tiles]:
     if num_tokens == 1:
         return list(matvec_candidates(shape))
-    kinds = matmul_candidates(shape, num_tokens), narrow_candidates(num_tokens), split_candidates(shape, num_tokens)
-    return list(dict.fromkeys(itertools.chain(*kinds)))
+    if num_tokens in NARROW_COUNTS:
+        return list(narrow_candidates(shape, num_tokens))
+    return [*matmul_candidates(shape, num_tokens), *split_candidates(shape, num_tokens)]
 
 
 def spans_of(num_tokens: int) -> tuple[tuple[int, int], ...]:
@@ -97,32 +104,41 @@ def spans_of(num_tokens: int) -> tuple[tuple[int, int], ...]:
     return ((256, 1),) if num_tokens == 1 else tuple((length, 1) for length in lengths_when_left(num_tokens))
 
 
-def tune(name: str, counts: list[int]) -> dict[LinearShape, dict[int, Tiles]]:
+def best_tiles(name: str, count: int, shape: LinearShape, column: Column, settled: Iterable[Tiles] = ()) -> Tiles:
+    options = candidates(shape, count)
+    trials = [Trial(name, spans_of(count), column | {shape: tiles}) for tiles in options]
+    times = dict(zip(options, microseconds(trials), strict=True))
+    ranking = sorted(times, key=times.__getitem__)
+    fastest = ", ".join(f"{tuple(tiles or ())} {times[tiles]:.0f}" for tiles in ranking[:4])
+    cublas = f"; cuBLAS {times[None]:.0f}" if None in times else ""
+    print(f"{shape.name} at {count}, in us: {fastest}{cublas}", flush=True)
+    good_enough_us = times[ranking[0]] * (1 + MIN_GAIN)
+    return next((tiles for tiles in settled if times.get(tiles, math.inf) < good_enough_us), ranking[0])
+
+
+def narrow_or_wide(name: str, count: int, wide: Column) -> Column:
+    """All layers change together: the shared memory of one wide kernel takes L1 from the narrow ones that follow."""
+    narrow = {shape: candidates(shape, count)[0] for shape in wide}
+    for shape in 2 * list(wide):
+        narrow[shape] = best_tiles(name, count, shape, narrow)
+    narrow_us, wide_us = microseconds([Trial(name, spans_of(count), column) for column in (narrow, wide)])
+    print(f"at {count}: narrow {narrow_us:.0f} us, wide {wide_us:.0f}", flush=True)
+    return narrow if narrow_us * (1 + MIN_GAIN) < wide_us else wide
+
+
+def tune(name: str, counts: list[int]) -> dict[int, Column]:
     shapes = linear_shapes(name)
     cases = [(shape, count) for count in counts for shape in shapes if count <= NUM_ROWS or shape != shapes[-1]]
     distinct = {(shape, tiles): count for shape, count in cases for tiles in candidates(shape, count)}
     compile_in_parallel([Trial(name, spans_of(count), {shape: tiles}) for (shape, tiles), count in distinct.items()])
 
-    table: dict[LinearShape, dict[int, Tiles]] = {
-        shape: {count: choose_tiles(shape, count, 2) for count in TOKEN_COUNTS} for shape in shapes
-    }
+    columns = {count: {shape: choose_tiles(shape, count, 2) for shape in shapes} for count in TOKEN_COUNTS}
     # One token goes twice: there, each kernel's best depends the most on its neighbours.
     for shape, count in [case for case in cases if case[1] == 1] + cases:
-        chosen = {other: choices[count] for other, choices in table.items()}
-        options = candidates(shape, count)
-        trials = [Trial(name, spans_of(count), chosen | {shape: tiles}) for tiles in options]
-        times = dict(zip(options, microseconds(trials), strict=True))
-        best = min(times, key=times.__getitem__)
-        for settled in (None, *(tiles for other, tiles in table[shape].items() if other < count)):
-            if count > 1 and times.get(settled, math.inf) < times[best] * (1 + MIN_GAIN):
-                best = settled
-                break
-        table[shape][count] = best
-        ranking = ", ".join(
-            f"{tuple(tiles or ())} {times[tiles]:.0f}" for tiles in sorted(times, key=times.__getitem__)[:4]
-        )
-        print(f"{shape.name} at {count}: cuBLAS {times.get(None, math.nan):.0f} us; {ranking}", flush=True)
-    return table
+        if count not in NARROW_COUNTS:
+            settled = (None, *(column[shape] for fewer, column in columns.items() if fewer < count))
+            columns[count][shape] = best_tiles(name, count, shape, columns[count], settled)
+    return columns | {count: narrow_or_wide(name, count, columns[16]) for count in NARROW_COUNTS if count in counts}
 
 
 def without_repeats(choices: dict[int, Tiles]) -> dict[int, Tiles]:
@@ -136,9 +152,9 @@ def main() -> None:
     parser.add_argument("--counts", nargs="+", type=int, choices=TOKEN_COUNTS, default=TOKEN_COUNTS, help="of tokens")
     arguments, table = parser.parse_args(), json.loads(TABLE.read_text())
     for name in arguments.models:
-        table |= {
-            shape.name: without_repeats(choices) for shape, choices in tune(name, sorted(arguments.counts)).items()
-        }
+        columns = tune(name, sorted(arguments.counts))
+        for shape in columns[1]:
+            table[shape.name] = without_repeats({count: column[shape] for count, column in columns.items()})
         lines = (f"  {json.dumps(shape)}: {json.dumps(choices)}" for shape, choices in sorted(table.items()))
         TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

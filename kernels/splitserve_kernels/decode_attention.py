@@ -51,7 +51,8 @@ class DecodeTiles(NamedTuple):
 
 # For up to so many entries, as measured by `benchmarks/tune_attention.py`.
 TILES_BY_ENTRIES = {
-    1: DecodeTiles(32, 32, 2, 1, 3),
+    1: DecodeTiles(32, 32, 3, 1, 3),
+    8: DecodeTiles(32, 32, 4, 1, 3),
     16: DecodeTiles(32, 64, 2, 1, 5),
     48: DecodeTiles(32, 64, 3, 1, 7),
     256: DecodeTiles(32, 64, 4, 1, 7),

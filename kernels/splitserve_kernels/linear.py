@@ -7,6 +7,7 @@ from splitserve_kernels.activation import gated_activation
 from splitserve_kernels.linear_tiles import LinearShape, Tiles, choose_tiles
 from splitserve_kernels.matmul import MatmulTiles, matmul
 from splitserve_kernels.matvec import MatvecTiles, matvec
+from splitserve_kernels.narrow_matmul import NarrowTiles, narrow_matmul
 from splitserve_kernels.norm import rms_norm
 from splitserve_kernels.operands import Norm
 from splitserve_kernels.split_matmul import split_matmul
@@ -40,6 +41,8 @@ def linear_with_tiles(
 ) -> torch.Tensor:
     if isinstance(tiles, MatvecTiles):
         return matvec(inputs, weight, bias, norm, gated, residual, tiles)
+    if isinstance(tiles, NarrowTiles):
+        return narrow_matmul(inputs, weight, bias, norm, gated, residual, tiles)
     if norm is not None:
         inputs = rms_norm(inputs, norm)
     if isinstance(tiles, MatmulTiles) and bias is None:

@@ -10,9 +10,12 @@ import triton
 
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.matvec import MatvecTiles
+from splitserve_kernels.narrow_matmul import NarrowTiles
 from splitserve_kernels.tuning import by_count
 
-Tiles = MatvecTiles | MatmulTiles | None  # None stands for cuBLAS
+Tiles = MatvecTiles | NarrowTiles | MatmulTiles | None  # None stands for cuBLAS
+# The table tells them apart by their lengths.
+TILES_BY_LENGTH = {len(kind._fields): kind for kind in (MatvecTiles, NarrowTiles, MatmulTiles)}
 
 TUNED_ARCHITECTURE = 90
 
@@ -34,8 +37,7 @@ def tuned_table() -> dict[LinearShape, dict[int, Tiles]]:
     for name, choices in json.loads(resources.files(__package__).joinpath("linear_tiles.json").read_text()).items():
         num_rows, num_inputs = map(int, name.removesuffix(" gated").split("x"))
         table[LinearShape(num_rows, num_inputs, name.endswith(" gated"))] = {
-            int(limit): tiles and (MatvecTiles if limit == "1" else MatmulTiles)(*tiles)
-            for limit, tiles in choices.items()
+            int(limit): tiles and TILES_BY_LENGTH[len(tiles)](*tiles) for limit, tiles in choices.items()
         }
     return table
 

@@ -52,6 +52,12 @@ def _tile_origin(
 
 
 @triton.jit
+def row_ids(lanes: tl.tensor, first_output: tl.tensor, num_outputs: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
+    """A gated tile has its gate rows, then its up rows. Lanes past the end repeat the last output."""
+    return tl.minimum(first_output + lanes % OUTPUTS, num_outputs - 1) + lanes // OUTPUTS * num_outputs
+
+
+@triton.jit
 def _prefetch_rows(
     weight: tl.tensor,
     first_output: tl.tensor,
@@ -61,8 +67,7 @@ def _prefetch_rows(
     ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, ROWS)
-    rows = tl.minimum(first_output + lanes % OUTPUTS, num_outputs - 1) + lanes // OUTPUTS * num_outputs
+    rows = row_ids(tl.arange(0, ROWS), first_output, num_outputs, OUTPUTS)
     line: tl.constexpr = CACHE_LINE_BYTES * 8 // weight.dtype.element_ty.primitive_bitwidth
     channels = tl.minimum(tl.arange(0, PREFETCH_LINES // ROWS) * line, num_inputs - 1)
     prefetch(weight + rows[:, None].to(tl.int64) * num_inputs + channels[None, :], CHAINED)
@@ -108,9 +113,9 @@ def _matmul(
         stored_tile += tl.num_programs(0)
         first_token, first_output = _tile_origin(stored_tile, num_tokens, num_outputs, TOKENS, OUTPUTS)
         if token_scales is not None:
-            tokens, lanes = tl.minimum(first_token + tl.arange(0, TOKENS), num_tokens - 1), tl.arange(0, ROWS)
-            row_ids = tl.minimum(first_output + lanes % OUTPUTS, num_outputs - 1) + lanes // OUTPUTS * num_outputs
-            result = result * tl.load(token_scales + tokens)[:, None] * tl.load(row_scales + row_ids)[None, :]
+            tokens = tl.minimum(first_token + tl.arange(0, TOKENS), num_tokens - 1)
+            scaled_rows = row_ids(tl.arange(0, ROWS), first_output, num_outputs, OUTPUTS)
+            result = result * tl.load(token_scales + tokens)[:, None] * tl.load(row_scales + scaled_rows)[None, :]
         if GATED:
             gate, up = result.reshape(TOKENS, 2, OUTPUTS).permute(0, 2, 1).split()
             finished = silu_gate(gate, up)

@@ -23,8 +23,10 @@ from splitserve_kernels.paged import (
     prefetch_keys_and_values,
     scoring_arguments,
 )
+from splitserve_kernels.tuning import by_count
 
-TILES = DecodeTiles(block_tokens=32, min_split_tokens=64, programs_per_multiprocessor=3, num_warps=1, num_stages=4)
+# For up to so many entries. A few do without stages, whose shared memory would come out of `narrow_matmul`'s L1.
+TILES_BY_ENTRIES = {2: DecodeTiles(128, 128, 2, 4, 1), 256: DecodeTiles(32, 64, 3, 1, 4)}
 LANES_PER_WARP = 16
 MAX_LANES = 64
 
@@ -58,7 +60,6 @@ def _tree_attention(
     CHAINED: tl.constexpr,
 ) -> None:
     """A lane is one query head of one of the entry's `width` tokens."""
-    let_next_start(CHAINED)
     NUM_HEADS: tl.constexpr = GROUP * NUM_KV_HEADS
     split, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
     splits += split * SPLIT_FIELDS
@@ -77,6 +78,7 @@ def _tree_attention(
     )
 
     wait_for_inputs(CHAINED)
+    let_next_start(CHAINED)  # this late, the next weights load while memory has little else to do
     lanes, channels = tl.program_id(1) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)
     members, heads = tl.minimum(lanes // GROUP, width - 1), kv_head * GROUP + lanes % GROUP
     tokens, is_real, in_head = entry * width + members, lanes < width * GROUP, channels[None, :] < HEAD_DIM
@@ -142,11 +144,12 @@ def _merge_tree_splits(
 class TreeAttention:
     """Plans a step once, for all layers of a cache group."""
 
-    def __init__(self, group: GroupBatch) -> None:
+    def __init__(self, group: GroupBatch, tiles: DecodeTiles | None = None) -> None:
         self._group = group
+        self._tiles = tiles or by_count(TILES_BY_ENTRIES, len(group.batch.entries))
         # The splits' window counts back from the last slot, and the first draft token needs all of its own.
         window = group.window and group.window + group.batch.num_draft_slots - 1
-        self._splits, _ = plan_splits(replace(group, window=window), True, TILES)
+        self._splits, _ = plan_splits(replace(group, window=window), True, self._tiles)
 
     def __call__(self, rotated: Rotated, cache: torch.Tensor) -> torch.Tensor:
         """Returns [token, head, channel], undefined for padding."""
@@ -181,10 +184,10 @@ class TreeAttention:
             PAGE_SIZE=group.page_size,
             WINDOW=group.window,
             BLOCK_LANES=block_lanes,
-            BLOCK_TOKENS=fit_tile(TILES.block_tokens, group.head_bytes),
+            BLOCK_TOKENS=fit_tile(self._tiles.block_tokens, group.head_bytes),
             BLOCK_DIM=block_dim,
-            num_warps=block_lanes // LANES_PER_WARP,
-            num_stages=TILES.num_stages,
+            num_warps=max(self._tiles.num_warps, block_lanes // LANES_PER_WARP),
+            num_stages=self._tiles.num_stages,
             **chained(),
         )
         sizes = (width * num_heads, group_size, head_dim, triton.next_power_of_2(group_size), block_dim)

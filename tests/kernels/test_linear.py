@@ -7,6 +7,7 @@ from splitserve_kernels.linear import linear, linear_with_tiles
 from splitserve_kernels.linear_tiles import tuned_table
 from splitserve_kernels.matmul import MatmulTiles
 from splitserve_kernels.matvec import MatvecTiles
+from splitserve_kernels.narrow_matmul import NarrowTiles
 
 
 def twin_result(arguments):
@@ -27,7 +28,15 @@ def test_activation_matches_its_twin(width, dtype):
 
 @pytest.mark.parametrize("extras", ["", "norm bias", "norm gated", "gated bias", "residual", "residual bias"])
 @pytest.mark.parametrize(
-    ("tiles", "num_tokens"), [(MatvecTiles(4, 128, 4), 1), (MatvecTiles(1, 1024, 4), 1), (None, 5)], ids=str
+    ("tiles", "num_tokens"),
+    [
+        (MatvecTiles(4, 128, 4), 1),
+        (MatvecTiles(1, 1024, 4), 1),
+        (NarrowTiles(4, 8, 128, 2), 3),
+        (NarrowTiles(8, 32, 512, 4), 7),
+        (None, 5),
+    ],
+    ids=str,
 )
 def test_linear_of_odd_size_matches_its_twin(tiles, num_tokens, extras, dtype):
     arguments = linear_operands(num_tokens, 70, 301, dtype, extras)

@@ -50,7 +50,8 @@ def as_drafts(step, width, num_slots):
     ("width", "num_slots", "group_size", "head_dim", "window", "fp8"),
     [(4, 4, 4, 128, 0, None), (3, 9, 3, 80, 21, None), (5, 64, 16, 16, 0, None), (2, 64, 1, 32, 0, torch.float8_e5m2)],
 )
-def test_tree_attention(dtype, width, num_slots, group_size, head_dim, window, fp8):
+@pytest.mark.parametrize("tiles", tree_attention.TILES_BY_ENTRIES.values(), ids=lambda tiles: str(tuple(tiles)))
+def test_tree_attention(dtype, tiles, width, num_slots, group_size, head_dim, window, fp8):
     step = Step([(past + num_slots - width, width) for past in (130, 1, 40)], padding=1)
     as_drafts(step, width, num_slots)
     cache, queries = (
@@ -60,7 +61,7 @@ def test_tree_attention(dtype, width, num_slots, group_size, head_dim, window, f
     rotated = Rotated(queries, queries, queries, KvScales(0.5, 2.0), Scoring(cap=4.0 if window else None))
     group = step.group(cache, dtype, window)
     expected = tree_attention_twin.TreeAttention(group)(in_float32(rotated), in_float32(cache))
-    assert_close(tree_attention.TreeAttention(group)(rotated, cache)[: 3 * width], expected[: 3 * width])
+    assert_close(tree_attention.TreeAttention(group, tiles)(rotated, cache)[: 3 * width], expected[: 3 * width])
 
 
 def test_latent_attention_to_trees(dtype):

@@ -46,6 +46,7 @@ def test_logits_match_under_graphs_chunking_prefix_hits_and_preemption(name, tmp
     short_prompts = [random_ids(random.randint(1, 40)) for _ in range(150)]
     inspected = {"inspection": Inspection(num_top=3, prompt_position=1)}
     batches = [(long_prompts, 6, None), (short_prompts, 110, None), ([random_ids(100)], 40, None)]
+    batches += [([random_ids(70) for _ in range(count)], 8, None) for count in (3, 7)]
     batches.append(([random_ids(290), random_ids(2)], 10, [inspected] * 2))
     answers = [answer for batch in batches for answer in rig.generate(*batch)]
 
