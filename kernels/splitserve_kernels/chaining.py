@@ -1,7 +1,7 @@
 """Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it is still running.
 
-A chained kernel calls `let_next_start` first, and `wait_for_inputs` before it writes anything or reads what a layer
-produced. Between the two it may read weights and the step's plan. The plan is safe because it is written by kernels
+A chained kernel calls `let_next_start`, as a rule first, and `wait_for_inputs` before it writes anything or reads what
+a layer produced. Before that it may read weights and the step's plan. The plan is safe because it is written by kernels
 that are not chained, and the embedding, which is not chained either, runs between them and the first layer.
 
 At least one program of every launch must wait. That makes waiting transitive: when a kernel is done, so are all before.

@@ -66,7 +66,7 @@ def _load_tokens(
     wide = values.to(tl.float32)
     squares = tl.sum(tl.sum(wide * wide, 3).reshape(PIECE_STRANDS, wide.shape[1], wide.shape[2], 4, 8), 4)
     if gains is not None:
-        values *= tl.load(gains + channels, channels < NUM_INPUTS, other=0.0)
+        values *= tl.load(gains + channels, channels < NUM_INPUTS, other=0.0).to(values.dtype)
     return _as_operand(values).permute(0, 2, 1), squares
 
 

@@ -171,6 +171,7 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         decodes["flashinfer"] = flashinfer_attention.FlashInferDecode
     sparse = sparse_attention_twin if decode_backend == "torch_native" else sparse_attention
     planned_lengths = cudnn_attention.PLANNED_LENGTHS if prefill_backend == "cudnn" else ()
+    entry_limits = (*decode_attention.TILES_BY_ENTRIES, *tree_attention.TILES_BY_ENTRIES)
     return Kernels(
         prepare_batch=rows.prepare_batch,
         linear=linear.linear,
@@ -197,7 +198,5 @@ def triton_suite(prefill_backend: str = "triton", decode_backend: str = "triton"
         compact_paths=acceptance.compact_paths,
         graphs_decode=decode_backend != "torch_native",
         graphs_prefill=prefill_backend in ("triton", "cudnn") and decode_backend == "triton",
-        warm_up_sizes=sorted(
-            {*token_count_limits(), *TOKEN_COUNT_LIMITS, *decode_attention.TILES_BY_ENTRIES, *planned_lengths}
-        ),
+        warm_up_sizes=sorted({*token_count_limits(), *TOKEN_COUNT_LIMITS, *entry_limits, *planned_lengths}),
     )

@@ -27,6 +27,7 @@ from splitserve_kernels.tuning import by_count
 
 # For up to so many entries. A few do without stages, whose shared memory would come out of `narrow_matmul`'s L1.
 TILES_BY_ENTRIES = {2: DecodeTiles(128, 128, 2, 4, 1), 256: DecodeTiles(32, 64, 3, 1, 4)}
+FLOAT32_BLOCK_TOKENS = 32  # more would spill registers to a stack that takes gigabytes
 LANES_PER_WARP = 16
 MAX_LANES = 64
 
@@ -158,6 +159,7 @@ class TreeAttention:
         width, group_size = num_tokens // len(batch.entries), num_heads // group.num_kv_heads
         block_lanes = min(max(triton.next_power_of_2(width * group_size), LANES_PER_WARP), MAX_LANES)
         block_dim = block_dim_of(head_dim)
+        block_tokens = FLOAT32_BLOCK_TOKENS if queries.itemsize == 4 else self._tiles.block_tokens
         outputs = queries.new_empty(queries.shape)
         log_totals = queries.new_empty(num_splits, width, num_heads, dtype=torch.float32)
         partials = log_totals.new_empty(*log_totals.shape, block_dim)
@@ -184,7 +186,7 @@ class TreeAttention:
             PAGE_SIZE=group.page_size,
             WINDOW=group.window,
             BLOCK_LANES=block_lanes,
-            BLOCK_TOKENS=fit_tile(self._tiles.block_tokens, group.head_bytes),
+            BLOCK_TOKENS=fit_tile(block_tokens, group.head_bytes),
             BLOCK_DIM=block_dim,
             num_warps=max(self._tiles.num_warps, block_lanes // LANES_PER_WARP),
             num_stages=self._tiles.num_stages,

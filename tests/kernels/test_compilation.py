@@ -8,7 +8,7 @@ from pathlib import Path
 import splitserve_kernels
 
 HOPPER_SHARED_BYTES = 227 * 1024
-MAX_PREFILL_STACK_BYTES = 4096  # for which an H100's driver takes 1 GiB of its memory
+MAX_STACK_BYTES = 4096  # for which an H100's driver takes 1 GiB of its memory
 
 
 def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
@@ -24,4 +24,4 @@ def test_every_kernel_compiles_for_sm_90_and_fits_its_shared_memory():
         assert not overwrites_operands, f"{name} needs finish_products"
         assert cubin_bytes > 0, name
         assert shared_bytes <= HOPPER_SHARED_BYTES, name
-        assert name != "_prefill_attention" or stack_bytes <= MAX_PREFILL_STACK_BYTES
+        assert name not in ("_prefill_attention", "_tree_attention") or stack_bytes <= MAX_STACK_BYTES, name

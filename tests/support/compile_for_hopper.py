@@ -18,6 +18,7 @@ from adapter_cases import random_slots
 from kernel_cases import Step, empty_labels, latent_case, random_norm, random_rotary, tiles_case
 from quantized_cases import random_quantized
 from splitserve.protocol.requests import Sampling
+from splitserve_kernels import tree_attention
 from splitserve_kernels.decode_attention import FP8_TILES_BY_ENTRIES, TILES_BY_ENTRIES, DecodeAttention
 from splitserve_kernels.dequantize import dequantize
 from splitserve_kernels.linear import linear, linear_with_tiles
@@ -72,9 +73,15 @@ def launch_speculation():
     words = step.entries.rows.new_empty(1, 8)
     tree = Tree(words, words, words, words.long(), 5)
     step.batch = dataclasses.replace(step.batch, ancestors=tree.ancestors[0], num_draft_slots=8)
-    for dtype, window in ((torch.bfloat16, 0), (torch.float8_e4m3fn, 1024)):
-        cache, queries = step.cache(8, 128, torch.bfloat16, [0]).to(dtype), torch.empty(8, 32, 128).bfloat16()
-        kernels.plan_tree(step.group(cache, queries.dtype, window))(Rotated(queries, queries, queries), cache)
+    cases = (
+        (torch.float32, None, 64, 0),
+        (torch.bfloat16, None, 32, 0),
+        (torch.bfloat16, torch.float8_e4m3fn, 32, 1024),
+    )
+    for dtype, fp8, num_heads, window in cases:
+        cache, queries = step.cache(8, 128, dtype, [0]).to(fp8 or dtype), torch.empty(8, num_heads, 128, dtype=dtype)
+        for tiles in tree_attention.TILES_BY_ENTRIES.values():
+            tree_attention.TreeAttention(step.group(cache, dtype, window), tiles)(Rotated(*[queries] * 3), cache)
     kernels.compact_paths(
         cache[None], step.batch.slots[0], kernels.accept_drafts(step.batch, tree, words, step.rows).paths
     )
