@@ -1,9 +1,10 @@
 """The bounds on what a session holds of images."""
 
+import msgspec
 import pytest
 
 from splitserve.engine.session_tree import SessionTree, Usage
-from splitserve.protocol.calls import AddTurns, NewTurn, RefusedError
+from splitserve.protocol.calls import AddTurns, EndedTurn, NewTurn, RefusedError
 from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture
 
 HALF = MAX_PIXEL_BYTES // 2
@@ -42,3 +43,15 @@ def test_an_engine_that_is_full_of_images_still_takes_text():
         add(tree, "image", b"a", spare_pixel_bytes=HALF - 1)
     add(tree, "text", spare_pixel_bytes=-1)
     assert list(tree.turns) == ["text"]
+
+
+def test_a_tree_travels_whole_and_with_each_image_once():
+    tree = SessionTree()
+    for name, digests in (("first", [b"a"]), ("second", [b"a", b"b"])):
+        tree.finish(add(tree, name, *digests), [3, len(digests)])
+    frame = msgspec.msgpack.encode(tree.ended_turns())
+    assert len(frame) < MAX_PIXEL_BYTES + 1000
+    moved = SessionTree.of(msgspec.msgpack.decode(frame, type=list[EndedTurn]))
+    assert moved.usage == tree.usage
+    for name in ("first", "second"):
+        assert moved.history(moved.named(name), with_output=True) == tree.history(tree.named(name), with_output=True)

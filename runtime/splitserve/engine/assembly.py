@@ -25,6 +25,7 @@ from splitserve.engine.pacing import Pacing, SlowedRunner
 from splitserve.engine.prefix_feed import PrefixFeed
 from splitserve.engine.profiling import ProfiledRunner
 from splitserve.engine.router_socket import RouterSocket
+from splitserve.engine.session_moves import SessionMoves
 from splitserve.engine.sessions import SessionStore
 from splitserve.engine.sleep import Saver, Sleep
 from splitserve.engine.step_watch import WatchedRunner
@@ -163,7 +164,7 @@ def connect_parts(
     updates = WeightUpdates(upkeep.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
     TrainerGroups(updates, options.runner.base_gpu_id, desk)
     AdapterStore(upkeep.adapters, options.adapters, scheduler.adapters, link, desk)
-    SessionStore(options.sessions, link, desk)
+    SessionMoves(SessionStore(options.sessions, link, desk), desk)
     offer_description(desk, link, options, started.memory, monitor.status)
     offer_clearing(desk, store)
     desk.start()

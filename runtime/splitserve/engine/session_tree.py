@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, History, RefusedError
-from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture, count_pixel_bytes
+from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, EndedTurn, History, RefusedError
+from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture, count_pixel_bytes, without_repeated_pixels
 
 MAX_TURNS = 4096
 TOKENS_PER_TURN = 128  # what a turn weighs besides its ids, and a picture besides its pixels
@@ -39,12 +39,46 @@ class Usage(NamedTuple):
         distinct = {picture.digest: picture for turn in turns for picture in turn.pictures}
         return cls(sum(turn.size for turn in turns), count_pixel_bytes(distinct.values()))
 
+    def check_growth(self, before: "Usage", spare: "Usage") -> None:
+        if any(new - old > max(room, 0) for new, old, room in zip(self, before, spare, strict=True)):
+            raise RefusedError("the engine's sessions take all the memory that is set aside for them", 503)
+
 
 class SessionTree:
     def __init__(self) -> None:
         self.turns: dict[str, Turn] = {}  # by turn id; a parent comes before its children
         self.usage = Usage()  # with the turns that may yet come back
         self._undo: tuple[list[Turn], list[Turn]] = [], []  # the newest turns, and the ended ones that they replaced
+
+    @classmethod
+    def of(cls, turns: Sequence[EndedTurn]) -> "SessionTree":
+        tree, pixels = cls(), {each.digest: each.pixels for turn in turns for each in turn.pictures if each.pixels}
+        for turn in turns:
+            pictures = [replace(picture, pixels=pixels.get(picture.digest, b"")) for picture in turn.pictures]
+            history, inputs = (turn.parent_id, turn.num_history_tokens), (array("I", turn.input_ids), pictures)
+            tree._insert([Turn(turn.turn_id, turn.rid, *history, *inputs, None, array("I", turn.output_ids))])
+        tree.usage = Usage.of(tree._held())
+        return tree
+
+    @property
+    def is_at_rest(self) -> bool:
+        return all(turn.frontend is None for turn in self.turns.values())
+
+    def ended_turns(self) -> list[EndedTurn]:
+        """Of a tree that is at rest."""
+        sent_digests: set[bytes] = set()
+        return [
+            EndedTurn(
+                turn.turn_id,
+                turn.rid,
+                turn.input_ids.tolist(),
+                without_repeated_pixels(turn.pictures, sent_digests),
+                parent_id=turn.parent_id,
+                num_history_tokens=turn.num_history_tokens,
+                output_ids=turn.output_ids.tolist(),
+            )
+            for turn in self.turns.values()
+        ]
 
     def named(self, rid: str) -> Turn:
         for turn in reversed(self.turns.values()):
@@ -88,8 +122,7 @@ class SessionTree:
             )
         replaced = [turn for turn in discarded if turn.frontend is None]
         usage = Usage.of(kept + new_turns + replaced)
-        if any(after - before > max(room, 0) for after, before, room in zip(usage, self.usage, spare, strict=True)):
-            raise RefusedError("the engine's sessions take all the memory that is set aside for them", 503)
+        usage.check_growth(self.usage, spare)
         self._remove(discarded)
         self._insert(new_turns)
         self._undo, self.usage = (new_turns, replaced), usage

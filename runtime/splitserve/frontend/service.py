@@ -22,6 +22,7 @@ from splitserve.frontend.request_log import RequestLog
 from splitserve.frontend.requests import Limits
 from splitserve.frontend.routing_metrics import RoutingCollector
 from splitserve.frontend.serving import Pin
+from splitserve.frontend.session_moves import SessionMoves
 from splitserve.frontend.sessions import Sessions, Turns
 from splitserve.frontend.tracing import Tracer
 from splitserve.frontend.trainer_groups import TrainerGroups
@@ -69,6 +70,7 @@ class Frontend:
         self._worker_wait_s = routing.worker_wait_timeout
         self._dispatcher = Dispatcher(self.pool, routing)
         self.trials = self._dispatcher.trials
+        SessionMoves(self.pool, self.trials)
         self._last_call_at: float | None = None
         self._arrivals: set[Arrival] = set()
         self._calls: set[Call] = set()

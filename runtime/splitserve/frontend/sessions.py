@@ -9,7 +9,6 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import xxhash
 from msgspec import Meta
-from msgspec.structs import replace
 
 from splitserve.frontend.answer import Answer
 from splitserve.frontend.call import Call
@@ -22,7 +21,7 @@ from splitserve.frontend.serving import SessionId, SessionParams
 from splitserve.protocol import calls
 from splitserve.protocol.calls import MAX_SESSION_TOKENS, NOT_HERE
 from splitserve.protocol.messages import Notice, StopTurn
-from splitserve.protocol.requests import MAX_PIXEL_BYTES, GenerationRequest, count_pixel_bytes
+from splitserve.protocol.requests import MAX_PIXEL_BYTES, GenerationRequest, count_pixel_bytes, without_repeated_pixels
 from splitserve.routing.answers import EngineAnswer
 from splitserve.routing.dispatch import ABORTED
 from splitserve.routing.link import EngineLink
@@ -52,23 +51,32 @@ class Sessions:
         session_id = read_fields(values, OpenFields).session_id
         if session_id is None:
             session_id = secrets.token_hex(16)
-        elif any(answer.problem is None for answer in await self._pool.call_all(calls.FindSession(session_id))):
+        elif any(answer.problem is None for answer in await self._search(session_id, calls.FindSession(session_id))):
             raise BadRequestError("session_id", f"{session_id!r} is open already")
         # Two routers that open one id at once choose the same home, which then refuses the second.
-        _value_of(await _likeliest_home(session_id, await self._find_homes()).call(calls.OpenSession(session_id)))
+        home = homes_by_likelihood(session_id, await self._find_homes())[0]
+        _value_of(await home.call(calls.OpenSession(session_id)))
         return session_id
 
     async def close(self, values: Mapping[str, Any]) -> None:
-        await self._pool.call_all(calls.CloseSession(read_fields(values, CloseFields).session_id))
+        session_id = read_fields(values, CloseFields).session_id
+        await self._search(session_id, calls.CloseSession(session_id))
 
     async def ask_home(self, session_id: str, call: calls.EngineCall[Result]) -> EngineAnswer[Result]:
-        """The home is the likeliest engine, unless engines have come or gone since the session was opened."""
-        if not (links := self._pool.links):
+        if not (answers := await self._search(session_id, call)):
             raise UnavailableError("no engine is connected")
-        answers = [await _likeliest_home(session_id, links).call(call)]
-        if answers[0].status_code in (NOT_HERE, 503):
-            answers += await self._pool.call_all(call, [link for link in links if link is not answers[0].link])
         return min(answers, key=lambda answer: (answer.status_code == NOT_HERE, answer.status_code))
+
+    async def _search(self, session_id: str, call: calls.EngineCall[Result]) -> list[EngineAnswer[Result]]:
+        """The home is the likeliest engine, unless engines have come or gone since the session was opened."""
+        links = homes_by_likelihood(session_id, self._pool.links)
+        answers = await self._pool.call_all(call, links[:1])
+        if all(map(_is_a_miss, answers)):
+            answers += await self._pool.call_all(call, links[1:])
+        # A session on the move may reach its new home after that was asked, and leave its old one before.
+        if all(map(_is_a_miss, answers)) and any(link.info.is_draining for link in links):
+            return await self._pool.call_all(call)
+        return answers
 
     def _on_notice(self, link: EngineLink, notice: Notice) -> None:
         if isinstance(notice, StopTurn) and notice.turn_id in self.running:
@@ -129,7 +137,13 @@ class Turns:
             turns=turns,
         )
         assert self.home is not None
-        _value_of(await self.home.call(call))
+        answer = await self.home.call(call)
+        if (
+            _is_a_miss(answer) and self.home.info.is_draining
+        ):  # the session may have moved while the prompts were checked
+            await self._ask(calls.FindSession(self._session_id))
+            answer = await self.home.call(call)
+        _value_of(answer)
 
     def follow(self, call: Call) -> None:
         """The home has each answer before its client does, so the next turn finds it through any router."""
@@ -188,16 +202,17 @@ def _count_shared_tokens(history: calls.History | None, request: GenerationReque
 
 
 def _turn_of(rid: str, request: GenerationRequest, num_history_tokens: int, sent_digests: set[bytes]) -> calls.NewTurn:
-    pictures = []
-    for picture in request.pictures:
-        if picture.position >= num_history_tokens:
-            pictures.append(replace(picture, pixels=b"") if picture.digest in sent_digests else picture)
-            sent_digests.add(picture.digest)
+    own_pictures = [picture for picture in request.pictures if picture.position >= num_history_tokens]
+    pictures = without_repeated_pixels(own_pictures, sent_digests)
     return calls.NewTurn(secrets.token_hex(12), rid, request.prompt_ids[num_history_tokens:], pictures)
 
 
-def _likeliest_home(session_id: str, links: Sequence[EngineLink]) -> EngineLink:
-    return max(links, key=lambda link: xxhash.xxh3_64_intdigest(f"{link.info.engine_id} {session_id}".encode()))
+def homes_by_likelihood(session_id: str, links: Sequence[EngineLink]) -> list[EngineLink]:
+    return sorted(links, key=lambda link: -xxhash.xxh3_64_intdigest(f"{link.info.engine_id} {session_id}".encode()))
+
+
+def _is_a_miss(answer: EngineAnswer[Result]) -> bool:
+    return answer.status_code in (NOT_HERE, 503)
 
 
 def _value_of(answer: EngineAnswer[Result]) -> Result | None:

@@ -21,7 +21,7 @@ from splitserve.launch.command import write_line
 from splitserve.launch.listener import Listener
 from splitserve.launch.local import LocalEngine
 from splitserve.options import RouterOptions, ServeOptions, flatten
-from splitserve.protocol.calls import BeginDrain
+from splitserve.protocol.calls import AreSessionsLeaving, BeginDrain
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, follow_service
@@ -73,7 +73,9 @@ class WorkerSite:
         except LinkError:
             return False
         # Routers have given up on a stuck engine, though it cannot hear them say so.
-        return any((status.num_running or status.num_queued) and not status.is_stuck for status in statuses)
+        if any((status.num_running or status.num_queued) and not status.is_stuck for status in statuses):
+            return True
+        return any(answer.value for answer in await self.frontend.pool.call_all(AreSessionsLeaving()))
 
     async def close(self) -> None:
         await self._engine.close()

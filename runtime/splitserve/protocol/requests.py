@@ -98,6 +98,15 @@ def count_pixel_bytes(pictures: Iterable[Picture]) -> int:
     return sum(len(picture.pixels) for picture in pictures)
 
 
+def without_repeated_pixels(pictures: Iterable[Picture], sent_digests: set[bytes]) -> list[Picture]:
+    """Adds to `sent_digests`."""
+    kept = []
+    for picture in pictures:
+        kept.append(msgspec.structs.replace(picture, pixels=b"") if picture.digest in sent_digests else picture)
+        sent_digests.add(picture.digest)
+    return kept
+
+
 class GenerationRequest(Value, frozen=True, kw_only=True):
     """All that an engine needs to begin an answer, or to go on with one that another engine began."""
 
