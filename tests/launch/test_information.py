@@ -34,6 +34,7 @@ def service(running_service):
 def locked(tmp_path_factory):
     flags = ["--api-key", "user-sesame", "--admin-api-key", "root-sesame", "--served-model-name", AWKWARD_NAME]
     flags += ["--max-total-tokens", 64, "--preferred-sampling-params", '{"top_k": 5}']
+    flags += ["--max-loras-per-batch", 2, "--max-image-bytes", 9]
     flags += ["--bucket-time-to-first-token", 500, 0.5, "--prompt-tokens-buckets", "tse", 10, 2, 4, "--tp", 1]
     with fake_worker(tmp_path_factory.mktemp("locked"), *flags, "--enable-torch-compile") as worker:
         worker.wait_ready().http.headers["authorization"] = "Bearer user-sesame"
@@ -65,7 +66,8 @@ def test_server_info_has_every_option_and_no_key(locked):
         assert "sesame" not in response.text
         assert (info["port"], info["max_total_num_tokens"], info["max_req_input_len"]) == (locked.port, 64, 63)
         assert [state["memory_usage"]["token_capacity"] for state in info["internal_states"]] == [64]
-    assert "--enable-torch-compile has no effect" in locked.log
+    for flag in ("--enable-torch-compile", "--max-loras-per-batch", "--max-image-bytes"):
+        assert locked.log.count(f"{flag} has no effect") == 1
 
 
 def test_model_info_is_the_same_under_both_names(locked):

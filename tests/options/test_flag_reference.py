@@ -16,6 +16,10 @@ INTRODUCTION = """\
 These names are public and stay, and so do the prefixes that SGLang takes for them, such as `--mem-frac`.
 `python -m splitserve.launch_server` is `splitserve serve`. [`splitserve.Engine`](api.md#the-offline-engine) takes the
 same options in snake case, except for the groups `handoff`, `cluster`, `http`, `health` and `metrics`.
+
+A flag that another flag, the model or the device leaves with nothing to do is named at the start, unless it has its
+default value. Most get a warning, such as `--max-loras-per-batch has no effect: it needs --enable-lora`. The settings
+of speculation, double sparsity, the hierarchical cache, two-batch overlap and tracing are refused without their switch.
 """
 
 FOREIGN_INTRODUCTION = """\

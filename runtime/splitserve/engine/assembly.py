@@ -1,5 +1,6 @@
 """Builds an engine from its options: the only place that knows all of its parts."""
 
+import logging
 import socket
 import uuid
 from collections.abc import Callable
@@ -34,6 +35,7 @@ from splitserve.engine.trainer_groups import TrainerGroups
 from splitserve.engine.weight_updates import Weights, WeightUpdates
 from splitserve.guidance.preparer import Preparer, check_backend
 from splitserve.options import ServeOptions
+from splitserve.options.moot import ModelTraits, model_warnings
 from splitserve.protocol.info import EngineInfo
 from splitserve.protocol.messages import PROTOCOL_VERSION, FrontendBundle
 from splitserve.protocol.secret import ClusterSecret
@@ -45,6 +47,8 @@ from splitserve.transfer.exchange import LocalEnd
 from splitserve.transfer.frames import Elsewhere
 from splitserve.transfer.peer import PeerTransfers
 from splitserve.transfer.tiers.stores import Store
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple
     store = open_store(options.tiers)
     ports, inbox = _open_ports(launch, member), Inbox()
     started = start(member)
+    if engine == 0:
+        warn_about_model(options, started)
     upkeep = Upkeep(started.weights, started.adapters, started.saver)
     if member and options.parallel.divides_model:
         from splitserve.runner.ranks.startup import lead
@@ -90,6 +96,18 @@ def assemble(launch: Launch, member: Member | None, on_stop: ExitStack) -> tuple
     bundle = pack_bundle(options.frontend, options.model.model_path, started.tokenizer_files, chat_template)
     siblings = _find_siblings(member, ports.bootstrap_listener)
     return connect_parts(options, started, upkeep, bundle, ports, store, inbox, siblings).run, ports.engine_port
+
+
+def warn_about_model(options: ServeOptions, started: StartedRunner) -> None:
+    model, groups = started.model, started.runner.capacity.groups
+    traits = ModelTraits(
+        generates=model.pooling is None,
+        takes_images=model.vision is not None and model.pooling is None,
+        keeps_kv=any(group.num_layers for group in groups),
+        is_hybrid=len(groups) > 1 and groups[-1].kind.window > 0,
+    )
+    for warning in model_warnings(options, traits):
+        logger.warning("%s", warning)
 
 
 def _open_ports(launch: Launch, member: Member | None) -> Ports:

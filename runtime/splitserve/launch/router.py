@@ -44,11 +44,13 @@ def build_parser() -> OptionParser:
 
 
 def _route(argv: Sequence[str]) -> None:
-    flags, values = build_parser().read(argv)
+    parser = build_parser()
+    flags, values = parser.read(argv)
     options = from_mapping(RouterOptions, values)
     hints = _named_workers(flags)
     states = _worker_source(flags, list(hints))
     configure_logging(options.log)
+    parser.warn_about(values)
     listener = Listener.open(options.http)
     hide_torch()
     # Imported only now, so that a wrong flag is refused at once.

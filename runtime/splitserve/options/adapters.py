@@ -57,8 +57,6 @@ class AdapterOptions:
         names = [source.lora_name for source in self.sources]
         if len(set(names)) < len(names):
             raise OptionError(f"--lora-paths: two adapters are named {max(names, key=names.count)!r}")
-        if not self.is_enabled and (self.max_lora_rank or self.lora_target_modules):
-            raise OptionError("--max-lora-rank and --lora-target-modules need --enable-lora")
 
     @property
     def is_enabled(self) -> bool:

@@ -111,7 +111,10 @@ class RunnerOptions:
         None, "The largest decode batch that gets a CUDA graph.", aliases=("cuda_graph_max_bs_decode",)
     )
     cuda_graph_bs: tuple[Count, ...] | None = option(
-        None, "The exact decode batch sizes that get CUDA graphs.", aliases=("cuda_graph_bs_decode",)
+        None,
+        "The decode batch sizes that get CUDA graphs. One above --cuda-graph-max-bs, --max-running-requests or "
+        "--chunked-prefill-size is lowered to the least of those, with a warning.",
+        aliases=("cuda_graph_bs_decode",),
     )
     enable_nan_detection: bool = option(
         False, "Fail a request whose logits hold NaN, instead of drawing among the rest."

@@ -2,7 +2,7 @@
 
 A *root* is a dataclass whose fields are groups. A *group* is a dataclass whose fields are made by `option`. Users see
 one flat list of names: `page_size` is `--page-size` on the command line and either spelling in a mapping. A root also
-has `foreign_flags`: names that it knows from SGLang, and that set nothing.
+has `foreign_flags`: names that it knows from SGLang, and that set nothing. A server's root has `warnings` too.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def from_mapping(root: type[Root], values: Mapping[str, Any]) -> Root:
 
 
 def warnings_for(root: type[Any], values: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each of `values` that is accepted, but does not do what it does in SGLang."""
+    """A line for each of `values` that is accepted, but does nothing, or not what it does in SGLang."""
     for spelling, value in values.items():
         known = _look_up(root, spelling)
         if not isinstance(known, ForeignFlag):
@@ -87,6 +87,7 @@ def warnings_for(root: type[Any], values: Mapping[str, Any]) -> Iterator[str]:
                 yield f"{flag_of(known.name)}: there is no {value} here, so the default is used"
         elif known.treatment == "ignored" and not known.is_neutral(foreign_value(known, value)):
             yield f"{flag_of(known.name)} has no effect: {known.reason}"
+    yield from from_mapping(root, values).warnings()
 
 
 def flatten(options: Any, *, with_secrets: bool = False) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from splitserve.options.groups import (
     SchedulerOptions,
     SessionOptions,
 )
+from splitserve.options.moot import router_warnings, worker_warnings
 from splitserve.options.parallel import ParallelOptions
 from splitserve.options.sglang import FOREIGN_FLAGS, ForeignFlag
 from splitserve.options.speculation import SpeculationOptions
@@ -59,6 +60,9 @@ class ServeOptions:
     def features(self) -> set[Feature]:
         return features_in(*vars(self).values())
 
+    def warnings(self) -> list[str]:
+        return worker_warnings(self)
+
 
 @dataclass(frozen=True)
 class RouterOptions:
@@ -72,3 +76,6 @@ class RouterOptions:
     trace: TraceOptions
 
     foreign_flags: ClassVar[Mapping[str, ForeignFlag]] = {}
+
+    def warnings(self) -> list[str]:
+        return router_warnings(self)

@@ -135,6 +135,11 @@ class StepGraphs(Generic[Midway, Outcome]):
     def __len__(self) -> int:
         return len(self._graphs)
 
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Of the graphs that only decode."""
+        return [graph.size.num_entries for graph in self._graphs if not graph.size.num_prefills]
+
     def _find(self, step: StepSize) -> StepGraph[Midway, Outcome] | None:
         candidates = (graph for graph in self._graphs if bool(graph.size.num_prefills) == bool(step.num_prefills))
         return next((graph for graph in candidates if graph.size.has_room_for(step)), None)

@@ -20,6 +20,7 @@ from splitserve.models.encoder_decoder import EncoderDecoder
 from splitserve.options import ModelOptions, RunnerOptions, SchedulerOptions, TierOptions
 from splitserve.options.adapters import AdapterOptions
 from splitserve.options.compatibility import features_in
+from splitserve.options.moot import device_warnings
 from splitserve.options.speculation import SpeculationOptions
 from splitserve.protocol.calls import MemoryUsage
 from splitserve.protocol.info import ModelInfo
@@ -114,6 +115,9 @@ def start_runner(
     info = _model_info(model, config, decoder, runner.capacity, model_fingerprint, layout)
     if device.type == "cuda" and ranks.shape.divides_model and not decoder.replays_graphs:
         logger.info("Steps replay no CUDA graph, as none can hold gloo, or the travel of tokens to experts")
+    if member is None or member.rank == 0:
+        for warning in device_warnings(options, ranks.shape, device.type, runner.graphs.batch_sizes):
+            logger.warning("%s", warning)
     if speculation and ranks.stages.size > 1 and ranks.is_last_stage:
         logger.warning("With --pp-size, drafts are used only while one request runs alone")
     if config.pooling:
