@@ -111,7 +111,7 @@ def measure(model, load, size, max_running):
 def main(*names):
     allow_many_connections()
     with tempfile.TemporaryDirectory() as folder:
-        # With one layer, a prompt's tokens need only their keys and values, so attention's square stays out of it.
+        # With one layer, only the last token of each chunk attends, which keeps most of attention's square out of it.
         model = write_tiny_model(folder, num_hidden_layers=1, max_position_embeddings=131072)
         for load, (size, max_running) in LOADS.items():
             for factor in (1, 10) if load.__name__ in names or not names else ():

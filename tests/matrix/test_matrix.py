@@ -144,7 +144,7 @@ class Trial:
 
     def hit_the_caches(self):
         def repeat_comes_from(source):
-            return self.ask(self.worker, 70, 1)["cached_tokens_details"][source] > 0
+            return self.ask(self.worker, 70, 1, is_guided=self.row.has("grammars"))["cached_tokens_details"][source] > 0
 
         self.ask(self.worker, 70, 1)
         assert repeat_comes_from("device") == self.row.has("prefix cache")
@@ -163,7 +163,7 @@ class Trial:
             session = post(server, "/open_session", {"capacity_of_str_len": 1000})
             first = self.row.body(10, 30) | {"session_params": {"id": session}}
             first["sampling_params"]["logit_bias"] = {"70": 100}  # so that no near tie changes the history
-            for body in (first, second := self.row.body(10, 31)):
+            for body in (first, second := self.row.body(10, 31, is_guided=self.row.has("grammars"))):
                 body.pop("routed_dp_rank")
             rid = post(server, "/generate", first)["meta_info"]["id"]
             return post(server, "/generate", second | more | {"session_params": {"id": session, "rid": rid}})
@@ -174,7 +174,10 @@ class Trial:
         body = self.row.body(8, start, is_guided=self.row.has("grammars"))
         body["sampling_params"]["max_new_tokens"] = 100  # far more steps than pass before the disturbance
         post(self.worker, "/slow_down", {"forward_sleep_time": 0.5})
-        events = self.front.stream("/generate", body)
+        session = (
+            {"id": post(self.worker, "/open_session", {"capacity_of_str_len": 0})} if self.row.has("sessions") else None
+        )
+        events = self.front.stream("/generate", body | {"session_params": session})
         next(events)
         disturb()
         return self.check(list(events)[-1], body)
