@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from splitserve.engine.session_tree import SessionTree, Usage
-from splitserve.protocol.calls import AddTurns, EndedTurn, NewTurn, RefusedError
+from splitserve.protocol.calls import AddTurns, MovedTurn, NewTurn, RefusedError
 from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture
 
 HALF = MAX_PIXEL_BYTES // 2
@@ -49,9 +49,9 @@ def test_a_tree_travels_whole_and_with_each_image_once():
     tree = SessionTree()
     for name, digests in (("first", [b"a"]), ("second", [b"a", b"b"])):
         tree.finish(add(tree, name, *digests), [3, len(digests)])
-    frame = msgspec.msgpack.encode(tree.ended_turns())
+    frame = msgspec.msgpack.encode(tree.moved_turns())
     assert len(frame) < MAX_PIXEL_BYTES + 1000
-    moved = SessionTree.of(msgspec.msgpack.decode(frame, type=list[EndedTurn]))
+    moved = SessionTree.of(msgspec.msgpack.decode(frame, type=list[MovedTurn]))
     assert moved.usage == tree.usage
     for name in ("first", "second"):
         assert moved.history(moved.named(name), with_output=True) == tree.history(tree.named(name), with_output=True)

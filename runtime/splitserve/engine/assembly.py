@@ -182,7 +182,7 @@ def connect_parts(
     updates = WeightUpdates(upkeep.weights, loop, transfers, desk, is_disabled=options.model.disable_weight_updates)
     TrainerGroups(updates, options.runner.base_gpu_id, desk)
     AdapterStore(upkeep.adapters, options.adapters, scheduler.adapters, link, desk)
-    SessionMoves(SessionStore(options.sessions, link, desk), desk)
+    SessionMoves(SessionStore(options.sessions, link, desk), link, desk)
     offer_description(desk, link, options, started.memory, monitor.status)
     offer_clearing(desk, store)
     desk.start()

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, EndedTurn, History, RefusedError
+from splitserve.protocol.calls import MAX_SESSION_TOKENS, AddTurns, History, MovedTurn, RefusedError
 from splitserve.protocol.requests import MAX_PIXEL_BYTES, Picture, count_pixel_bytes, without_repeated_pixels
 
 MAX_TURNS = 4096
 TOKENS_PER_TURN = 128  # what a turn weighs besides its ids, and a picture besides its pixels
+SOME_FRONTEND = b""  # runs a turn that began in another engine, which knew its frontends by other names
 
 
 @dataclass(eq=False)
@@ -51,31 +52,33 @@ class SessionTree:
         self._undo: tuple[list[Turn], list[Turn]] = [], []  # the newest turns, and the ended ones that they replaced
 
     @classmethod
-    def of(cls, turns: Sequence[EndedTurn]) -> "SessionTree":
+    def of(cls, turns: Sequence[MovedTurn]) -> "SessionTree":
         tree, pixels = cls(), {each.digest: each.pixels for turn in turns for each in turn.pictures if each.pixels}
         for turn in turns:
-            pictures = [replace(picture, pixels=pixels.get(picture.digest, b"")) for picture in turn.pictures]
-            history, inputs = (turn.parent_id, turn.num_history_tokens), (array("I", turn.input_ids), pictures)
-            tree._insert([Turn(turn.turn_id, turn.rid, *history, *inputs, None, array("I", turn.output_ids))])
+            tree.turns[turn.turn_id] = Turn(
+                turn.turn_id,
+                turn.rid,
+                turn.parent_id,
+                turn.num_history_tokens,
+                array("I", turn.input_ids),
+                [replace(picture, pixels=pixels.get(picture.digest, b"")) for picture in turn.pictures],
+                SOME_FRONTEND if turn.output_ids is None else None,
+                array("I", turn.output_ids or ()),
+            )
         tree.usage = Usage.of(tree._held())
         return tree
 
-    @property
-    def is_at_rest(self) -> bool:
-        return all(turn.frontend is None for turn in self.turns.values())
-
-    def ended_turns(self) -> list[EndedTurn]:
-        """Of a tree that is at rest."""
+    def moved_turns(self) -> list[MovedTurn]:
         sent_digests: set[bytes] = set()
         return [
-            EndedTurn(
+            MovedTurn(
                 turn.turn_id,
                 turn.rid,
                 turn.input_ids.tolist(),
                 without_repeated_pixels(turn.pictures, sent_digests),
                 parent_id=turn.parent_id,
                 num_history_tokens=turn.num_history_tokens,
-                output_ids=turn.output_ids.tolist(),
+                output_ids=turn.output_ids.tolist() if turn.frontend is None else None,
             )
             for turn in self.turns.values()
         ]

@@ -70,7 +70,7 @@ class Frontend:
         self._worker_wait_s = routing.worker_wait_timeout
         self._dispatcher = Dispatcher(self.pool, routing)
         self.trials = self._dispatcher.trials
-        SessionMoves(self.pool, self.trials)
+        self.session_moves = SessionMoves(self.pool, self.trials)
         self._last_call_at: float | None = None
         self._arrivals: set[Arrival] = set()
         self._calls: set[Call] = set()

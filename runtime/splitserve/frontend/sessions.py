@@ -45,6 +45,7 @@ class Sessions:
         self._find_homes = find_homes
         self.running: dict[str, Turns] = {}  # by the id of each turn that has not been reported
         self._pool = pool
+        self._errands: set[asyncio.Task[None]] = set()
         pool.subscribe_notices(self._on_notice)
 
     async def open(self, values: Mapping[str, Any]) -> str:
@@ -67,6 +68,17 @@ class Sessions:
             raise UnavailableError("no engine is connected")
         return min(answers, key=lambda answer: (answer.status_code == NOT_HERE, answer.status_code))
 
+    def tell_home(self, home: EngineLink, call: calls.EndTurn) -> asyncio.Task[None]:
+        """The call is sent at once, and again if the session has moved."""
+
+        async def follow_up(sent: Awaitable[EngineAnswer[None]]) -> None:
+            if _may_have_moved(await sent):
+                await self._search(call.session_id, call)
+
+        self._errands.add(errand := asyncio.create_task(follow_up(home.call(call))))
+        errand.add_done_callback(self._errands.discard)
+        return errand
+
     async def _search(self, session_id: str, call: calls.EngineCall[Result]) -> list[EngineAnswer[Result]]:
         """The home is the likeliest engine, unless engines have come or gone since the session was opened."""
         links = homes_by_likelihood(session_id, self._pool.links)
@@ -74,13 +86,15 @@ class Sessions:
         if all(map(_is_a_miss, answers)):
             answers += await self._pool.call_all(call, links[1:])
         # A session on the move may reach its new home after that was asked, and leave its old one before.
-        if all(map(_is_a_miss, answers)) and any(link.info.is_draining for link in links):
+        if all(map(_is_a_miss, answers)) and any(map(_may_have_moved, answers)):
             return await self._pool.call_all(call)
         return answers
 
     def _on_notice(self, link: EngineLink, notice: Notice) -> None:
         if isinstance(notice, StopTurn) and notice.turn_id in self.running:
-            self.running[notice.turn_id].stop(notice.turn_id)
+            turns = self.running[notice.turn_id]
+            turns.home = link
+            turns.stop(notice.turn_id)
 
 
 class Turns:
@@ -138,9 +152,7 @@ class Turns:
         )
         assert self.home is not None
         answer = await self.home.call(call)
-        if (
-            _is_a_miss(answer) and self.home.info.is_draining
-        ):  # the session may have moved while the prompts were checked
+        if _may_have_moved(answer):  # while the prompts were checked
             await self._ask(calls.FindSession(self._session_id))
             answer = await self.home.call(call)
         _value_of(answer)
@@ -171,13 +183,13 @@ class Turns:
 
     async def _report_finished(self, answer: Answer) -> None:
         if sent := self._report(answer.index, None if answer.error else answer.output_ids):
-            await sent
+            await asyncio.shield(sent)
 
-    def _report(self, index: int, output_ids: list[int] | None) -> asyncio.Future[EngineAnswer[None]] | None:
+    def _report(self, index: int, output_ids: list[int] | None) -> asyncio.Task[None] | None:
         turn_id = self._turn_ids[index]
         if self.home is None or self._sessions.running.pop(turn_id, None) is None:
             return None
-        return self.home.call(calls.EndTurn(self._session_id, turn_id, output_ids))
+        return self._sessions.tell_home(self.home, calls.EndTurn(self._session_id, turn_id, output_ids))
 
     async def _ask(self, call: calls.EngineCall[Result]) -> Result | None:
         answer = await self._sessions.ask_home(self._session_id, call)
@@ -213,6 +225,10 @@ def homes_by_likelihood(session_id: str, links: Sequence[EngineLink]) -> list[En
 
 def _is_a_miss(answer: EngineAnswer[Result]) -> bool:
     return answer.status_code in (NOT_HERE, 503)
+
+
+def _may_have_moved(answer: EngineAnswer[Result]) -> bool:
+    return _is_a_miss(answer) and answer.link.info.is_draining
 
 
 def _value_of(answer: EngineAnswer[Result]) -> Result | None:

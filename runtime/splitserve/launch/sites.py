@@ -21,7 +21,7 @@ from splitserve.launch.command import write_line
 from splitserve.launch.listener import Listener
 from splitserve.launch.local import LocalEngine
 from splitserve.options import RouterOptions, ServeOptions, flatten
-from splitserve.protocol.calls import AreSessionsLeaving, BeginDrain
+from splitserve.protocol.calls import BeginDrain, CountSessions
 from splitserve.protocol.secret import ClusterSecret
 from splitserve.protocol.service import ServiceState
 from splitserve.routing.discovery import WorkerHint, follow_service
@@ -38,6 +38,7 @@ class WorkerSite:
         self._engines = engines
         self._engine = LocalEngine(engines, options)
         self._url = listener.url
+        self._num_sessions = 0  # as of the drain's last look
         self._watchdog_timeout_s = options.health.watchdog_timeout
         self.frontend = self._engine.frontend
         collector = EngineCollector(self.frontend.pool, self.frontend.catalog)
@@ -75,9 +76,13 @@ class WorkerSite:
         # Routers have given up on a stuck engine, though it cannot hear them say so.
         if any((status.num_running or status.num_queued) and not status.is_stuck for status in statuses):
             return True
-        return any(answer.value for answer in await self.frontend.pool.call_all(AreSessionsLeaving()))
+        counts = [answer.value for answer in await self.frontend.pool.call_all(CountSessions()) if answer.value]
+        self._num_sessions = sum(each.num_open for each in counts)
+        return any(each.num_leaving for each in counts)
 
     async def close(self) -> None:
+        if self._num_sessions:
+            logger.warning("No other engine has taken %d of this worker's sessions, so they end", self._num_sessions)
         await self._engine.close()
 
     def _list_engines(self) -> list[dict[str, object]]:
@@ -136,7 +141,7 @@ class RouterSite:
         """Its streams end where they are."""
 
     async def has_remote_work(self) -> bool:
-        return False
+        return self.frontend.session_moves.is_busy
 
     async def close(self) -> None:
         await self.frontend.close()

@@ -259,34 +259,37 @@ class EndTurn(EngineCall[None], frozen=True):
     output_ids: list[int] | None  # None takes a failed turn back
 
 
-class EndedTurn(NewTurn, frozen=True, kw_only=True):
+class MovedTurn(NewTurn, frozen=True, kw_only=True):
     parent_id: str | None
     num_history_tokens: int
-    output_ids: list[int]
+    output_ids: list[int] | None  # None while it runs
 
 
 class SessionCopy(Value, frozen=True):
     session_id: str
-    turns: list[EndedTurn]  # parents first
+    turns: list[MovedTurn]  # parents first
 
 
 class BorrowSession(EngineCall[SessionCopy | None], frozen=True):
-    """Gives a session in which no turn runs, if there is one within a second. It cannot change until it is settled."""
+    """Gives any session that is not on the move. Calls for it wait until it is settled."""
 
 
-class AdoptSession(EngineCall[None], frozen=True):
+class LodgeSession(EngineCall[None], frozen=True):
+    """Takes a session in. Calls for it wait until it is settled."""
+
     timeout_s: ClassVar[float] = 8.0  # it waits for no step, and the session's client may be waiting for it
     session: SessionCopy
 
 
 class SettleSession(EngineCall[None], frozen=True):
-    """The engine forgets a session that was adopted, and lends no other one again."""
-
     session_id: str
-    was_adopted: bool
+    stays: bool  # in this engine
 
 
-class AreSessionsLeaving(EngineCall[bool], frozen=True):
-    """Whether the engine has sessions that a router is about to borrow."""
+class SessionCounts(Value, frozen=True):
+    num_open: int
+    num_leaving: int  # that a router is about to borrow
 
+
+class CountSessions(EngineCall[SessionCounts], frozen=True):
     timeout_s: ClassVar[float] = 8.0
