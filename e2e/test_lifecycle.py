@@ -4,6 +4,7 @@ import base64
 import copy
 import tarfile
 
+import httpx
 import pytest
 
 from kube import condition, label, name_of, splitserve, uids, wait_for
@@ -113,12 +114,21 @@ def test_the_status_says_how_kv_moves(namespace):
     assert transports == [{"name": "tcp", "reason": "the receiver has no other transport"}]
 
 
-def test_with_no_spare_gpu_both_roles_roll_in_turn_with_no_failed_request(namespace, service):
-    pods = namespace.pods("tiny")
+def test_with_no_spare_gpu_both_roles_roll_in_turn_with_no_failed_request_and_no_lost_session(namespace, service):
+    def post(path, **body):
+        return httpx.post(service.url + path, json=body, timeout=60).raise_for_status().json()
+
+    def turn(after):
+        sampling, session = {"max_new_tokens": 2, "ignore_eos": True}, {"id": session_id, "rid": after}
+        return post("/generate", input_ids=[5, 6, 7], sampling_params=sampling, session_params=session)["meta_info"]
+
+    pods, session_id = namespace.pods("tiny"), post("/open_session", capacity_of_str_len=0)
+    first = turn(None)
     service.provide_gpus(2)
     with service.traffic():
         namespace.apply(service.resource(runtime={"options": {"max-running-requests": 64}}))
         namespace.wait_for_workers("tiny", 2, other_than=uids(pods))
+    assert turn(first["id"])["prompt_tokens"] == 3 + 2 + 3
 
 
 def test_a_report_has_the_logs_and_none_of_the_services_keys(namespace, tmp_path):
