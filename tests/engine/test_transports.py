@@ -45,12 +45,16 @@ def check_transport(prefill, decode, transport):
     assert transport in decode.client.status().handoffs.received_bytes
 
 
+def listening_addresses(engine):
+    return [each.laddr.ip for each in psutil.Process(engine.process.pid).net_connections() if each.status == "LISTEN"]
+
+
 def test_nixl_moves_pages_to_a_smaller_window_and_listens_on_loopback_only():
     with pair("nixl", "nixl", max_total_tokens=1024) as (prefill, decode):
         check_transport(prefill, decode, "nixl")
-        listeners = [each for each in psutil.Process(prefill.process.pid).net_connections() if each.status == "LISTEN"]
-        assert len(listeners) > 2
-        assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+        addresses = listening_addresses(prefill)
+        assert len(addresses) > 2
+        assert set(addresses) == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("backends", [("nixl", "tcp"), ("tcp", "nixl")])
@@ -73,12 +77,13 @@ def test_nixl_goes_on_with_the_next_peer_after_losing_one_midway(blow):
             check_transport(successor, decode, "nixl")
 
 
-def test_mooncake_moves_pages(request):
-    """It listens on every interface, so this test runs itself again in a network that has only loopback."""
+def test_mooncake_moves_pages_and_listens_on_every_interface(request):
+    """So this test runs itself again in a network that has only loopback."""
     if os.environ.get(IS_ISOLATED):
         subprocess.run([sys.executable, "-c", RAISE_LOOPBACK], check=True)
-        with pair("mooncake", "mooncake") as engines:
-            check_transport(*engines, "mooncake")
+        with pair("mooncake", "mooncake") as (prefill, decode):
+            check_transport(prefill, decode, "mooncake")
+            assert {"0.0.0.0", "::"} & set(listening_addresses(prefill))
         return
     try:
         importlib.import_module("mooncake.engine")
