@@ -108,6 +108,15 @@ def test_a_model_name_selects_an_adapter(server, adapters):
     assert complete(model="tiny:tone", lora_path="other")["param"] == "lora_path"
 
 
+def test_a_reply_names_the_adapter_that_gave_all_of_it(server, adapters):
+    def model_of(**fields):
+        return server.http.post("/v1/completions", json={"prompt": ["ba", "be"]} | fields).json()["model"]
+
+    load(server, "tone", adapters["wide"])
+    assert model_of(model="tone") == model_of(lora_path="tone") == "tiny:tone"
+    assert model_of(model="toen") == model_of(lora_path=["tone", None]) == "tiny"
+
+
 def test_a_load_that_cannot_be_done_says_why_and_changes_nothing(server, adapters, tmp_path):
     def refusal(reply):
         assert (reply.status_code, reply.json()["success"]) == (400, False)

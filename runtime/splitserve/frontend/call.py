@@ -40,7 +40,6 @@ class Call:
         self, model: ServedModel, dispatcher: Dispatcher, metrics: RequestMetrics, log: RequestLog, arrived_at: float
     ) -> None:
         self.model = model
-        self.model_name = model.name
         self.created = int(time.time())
         self.answers: list[Answer] = []
         self.num_prompt_tokens = 0  # each prompt counts once, whatever its number of samples
@@ -54,6 +53,12 @@ class Call:
         self._wakeup: asyncio.Future[None] | None = None
         self._num_unfinished = 0
         self._first_samples: list[Answer] = []
+
+    @functools.cached_property
+    def model_name(self) -> str:
+        """As `/v1/models` lists it, with the adapter if all answers have the same. Read it once all have started."""
+        adapter, *others = {answer.query.serving.adapter_name for answer in self.answers}
+        return self.model.name if adapter is None or others else f"{self.model.name}:{adapter}"
 
     @property
     def num_cached_tokens(self) -> int:
