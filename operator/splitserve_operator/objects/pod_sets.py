@@ -6,7 +6,6 @@ from splitserve.protocol.service import REVISION_LABEL
 from splitserve_operator.manifests import GROUP, Manifest, dig, digest, name_of
 from splitserve_operator.objects.service import Service, labels_for, owned_object, part_name
 from splitserve_operator.objects.worker_template import worker_template
-from splitserve_operator.resource.options import role_options
 from splitserve_operator.resource.spec import Part, PodSetSpec, WorkerRole
 
 DECLARED_REPLICAS_ANNOTATION = f"{GROUP}/declared-replicas"
@@ -34,7 +33,7 @@ def intent_of(service: Service, role: WorkerRole) -> Manifest:
     return {
         "model": {field: value for field, value in spec.model.to_json().items() if field != "adapters"},
         "runtime": {field: value for field, value in spec.runtime.to_json().items() if field != "options"},
-        "options": role_options(spec, role),
+        "options": service.options[role],
         "pod": spec.roles[role].pod.to_json(),
     } | {section: values for section, values in rare.items() if values}
 

@@ -7,7 +7,6 @@ from splitserve_operator.manifests import KUEUE_GROUP, Manifest, digest
 from splitserve_operator.objects.pod_sets import revision_of
 from splitserve_operator.objects.service import Service, labels_for, part_name
 from splitserve_operator.objects.worker_template import worker_template
-from splitserve_operator.resource.options import role_options
 from splitserve_operator.resource.spec import Located
 
 RESOLVER = "resolver"
@@ -19,7 +18,7 @@ def resolver_pod(service: Service, weights: Located) -> Manifest:
     """It has a decode worker's image, variables, volumes and nodes, so it sees the hub as that will."""
     template = worker_template(service, "decode")
     words = [weights.location, weights.revision or "main", "/dev/termination-log"]
-    if folder := role_options(service.spec, "decode").get("download_dir"):
+    if folder := service.options["decode"].get("download_dir"):
         words = [f"--download-dir={folder}", "--", *words]
     container = {
         key: value for key, value in template["spec"]["containers"][0].items() if key not in _WORKERS_OWN_FIELDS

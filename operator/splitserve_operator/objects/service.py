@@ -1,11 +1,13 @@
 """One service's identity: the names, labels and ownership of all its objects."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from splitserve.protocol.service import ROLE_LABEL, SERVICE_LABEL
 from splitserve_operator.manifests import API_VERSIONS, OPTIONAL_API_VERSIONS, Manifest, name_of
-from splitserve_operator.resource.spec import ServiceSpec
+from splitserve_operator.resource.options import role_options
+from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 from splitserve_operator.settings import Accelerator, Settings
 
 
@@ -37,6 +39,11 @@ class Service:
     def served_model_name(self) -> str:
         model = self.spec.model
         return model.name or (model.location if model.scheme == "hf" else self.name)
+
+    @cached_property
+    def options(self) -> dict[WorkerRole, dict[str, Any]]:
+        """Those that the user set. Checking them is slow, and a plan reads them often."""
+        return {role: role_options(self.spec, role) for role in self.spec.roles}
 
     def child(self, kind: str, name: str, role: str | None = None, **fields: Any) -> Manifest:
         return owned_object(self.resource, kind, name, labels_for(self.name, role), **fields)

@@ -11,7 +11,7 @@ from splitserve_operator.objects.groups import DP_SIZE_LABEL, GROUP_SIZE_LABEL, 
 from splitserve_operator.objects.secret import CLUSTER_SECRET_KEY, WORKER_API_KEY
 from splitserve_operator.objects.service import Service
 from splitserve_operator.objects.template import HTTP_PORT, SECRET_FOLDER, Mount, Workload, pod_template
-from splitserve_operator.resource.options import PATH_OPTIONS, REVISION_OPTIONS, role_options
+from splitserve_operator.resource.options import PATH_OPTIONS, REVISION_OPTIONS
 from splitserve_operator.resource.spec import AdapterSpec, Located, ModelSpec, Part, RdmaSpec, WorkerRole
 
 ENGINE_PORT = 30001
@@ -61,7 +61,7 @@ def worker_template(service: Service, role: WorkerRole, commits: Mapping[Part, s
     rdma, queue, account = service.spec.network.rdma, service.spec.scheduling.queue, overrides.service_account_name
     if rdma and rdma.required:
         options["disaggregation_transfer_backend"] = "nixl"
-    options |= role_options(service.spec, role)
+    options |= service.options[role]
     sizes = {GROUP_SIZE_LABEL: shape.num_pods, DP_SIZE_LABEL: shape.num_engines}
     workload = Workload(
         role=role,
