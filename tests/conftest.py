@@ -1,6 +1,6 @@
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +30,14 @@ LONG_FILES = (
     "vision/",
 )
 NURSERIES = pytest.StashKey[warm_start.Nurseries]()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lean_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if not HAS_GPU and importlib.util.find_spec("triton"):
+            importlib.import_module("lean_interpreter").trim(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

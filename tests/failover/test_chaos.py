@@ -105,8 +105,9 @@ def test_no_stream_is_lost_or_altered_and_every_pool_ends_clean(tiny_model, stac
         service.strike(blow, draw.choice(service.slots[role]))
 
     plain.wait_ready()
-    for body, stream in zip(bodies, streams, strict=True):
-        answer, undisturbed = stream.result(), read(plain, body, threading.Event())
+    undisturbed_answers = clients.map(lambda body: read(plain, body, threading.Event()), bodies)
+    for body, stream, undisturbed in zip(bodies, streams, undisturbed_answers, strict=True):
+        answer = stream.result()
         for name in {"logprobs", "prompt_logprobs"} & undisturbed.keys():
             assert answer.pop(name) == pytest.approx(undisturbed.pop(name), abs=1e-3)
         assert answer == undisturbed
