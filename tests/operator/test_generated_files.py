@@ -56,5 +56,5 @@ def test_the_operators_image_installs_what_the_operator_imports_and_no_torch():
                     modules.add(getattr(node, "module", node.names[0].name).partition(".")[0])
     providers = importlib.metadata.packages_distributions()
     third_party = modules - sys.stdlib_module_names - {"splitserve", "splitserve_operator"}
-    third_party -= {"_typeshed", "urllib3"}  # only mypy imports the first, and kubernetes brings the second
+    third_party -= {"urllib3"}  # kubernetes brings it
     assert {providers[module][0].lower().replace("_", "-") for module in third_party} == installed

@@ -7,7 +7,7 @@ nothing, and passes in silence. So must every value that the operator or `up` ch
 import dataclasses
 import ipaddress
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splitserve.options.groups import RunnerOptions
 from splitserve.options.media import image_settings, max_images
@@ -16,8 +16,6 @@ from splitserve.options.telemetry import RequestLogOptions
 from splitserve.options.values import flag_of
 
 if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
     from splitserve.options.roots import RouterOptions, ServeOptions
 
 _ADAPTERS = "max_lora_rank lora_target_modules max_loras_per_batch max_loaded_loras"
@@ -163,7 +161,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _moot(groups: Iterable["DataclassInstance"], rules: Iterable[Rule]) -> dict[str, str]:
+def _moot(groups: Iterable[Any], rules: Iterable[Rule]) -> dict[str, str]:
     """The first reason for each option that is set in vain."""
     is_set = {
         field.name: getattr(group, field.name) != field.default
