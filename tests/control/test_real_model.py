@@ -9,14 +9,13 @@ import shutil
 import socket
 from pathlib import Path
 
-import psutil
 import pytest
 import safetensors.torch
 import torch
 
 import splitserve
 from fake_service import post
-from servers import PATIENCE_S, Server, generate_body, wait_until
+from servers import PATIENCE_S, Server, generate_body, listening_addresses, wait_until
 from tiny_models import distinct_ids, reference_greedy, reference_model, tiny_tokenizer, write_tiny_model
 
 PROMPT = distinct_ids(512)
@@ -164,8 +163,7 @@ def test_health_holds_under_long_prompts_and_a_huge_text(server, background):
 
 
 def test_every_port_is_on_loopback_and_none_takes_a_pickle(server, tiny_model):
-    processes = [psutil.Process(server.process.pid), *server.children]
-    listeners = {each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"}
+    listeners = listening_addresses(server.process, *server.children)
     assert [address.ip for address in listeners] == ["127.0.0.1"] * 3  # for clients, routers and peers
     for address in listeners:
         for garbage in (random.Random(0).randbytes(64), INERT_PICKLE):

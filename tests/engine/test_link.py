@@ -5,13 +5,13 @@ import socket
 from pathlib import Path
 
 import msgspec
-import psutil
 import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from engine_client import DEADLINE_S, Client, fake_engine, wait_until
 from fake_runner import reference_output
+from servers import listening_addresses
 from splitserve.engine.router_socket import MAX_FRAME_BYTES, MAX_UNSENT_MESSAGES
 from splitserve.protocol.calls import FlushCache
 from splitserve.protocol.messages import Abort, FetchFrontend, Hello
@@ -117,8 +117,7 @@ def test_an_oversized_frame_gets_its_sender_disconnected(engine):
 
 def test_without_a_secret_the_tcp_ports_stay_on_loopback():
     with fake_engine(host="0.0.0.0", disaggregation_mode="prefill") as engine:
-        connections = psutil.Process(engine.process.pid).net_connections()
-        listeners = {tuple(connection.laddr) for connection in connections if connection.status == "LISTEN"}
+        listeners = listening_addresses(engine.process)
         assert listeners == {("127.0.0.1", engine.port), ("127.0.0.1", engine.info.bootstrap_port)}
 
 

@@ -7,11 +7,11 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from engine_client import DEADLINE_S, fake_engine, wait_until
 from fake_runner import reference_output
+from servers import listening_addresses
 from splitserve.errors import StartupError
 from splitserve.transfer.transports import choice
 
@@ -45,16 +45,12 @@ def check_transport(prefill, decode, transport):
     assert transport in decode.client.status().handoffs.received_bytes
 
 
-def listening_addresses(engine):
-    return [each.laddr.ip for each in psutil.Process(engine.process.pid).net_connections() if each.status == "LISTEN"]
-
-
 def test_nixl_moves_pages_to_a_smaller_window_and_listens_on_loopback_only():
     with pair("nixl", "nixl", max_total_tokens=1024) as (prefill, decode):
         check_transport(prefill, decode, "nixl")
-        addresses = listening_addresses(prefill)
+        addresses = listening_addresses(prefill.process)
         assert len(addresses) > 2
-        assert set(addresses) == {"127.0.0.1"}
+        assert {each.ip for each in addresses} == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("backends", [("nixl", "tcp"), ("tcp", "nixl")])
@@ -83,7 +79,7 @@ def test_mooncake_moves_pages_and_listens_on_every_interface(request):
         subprocess.run([sys.executable, "-c", RAISE_LOOPBACK], check=True)
         with pair("mooncake", "mooncake") as (prefill, decode):
             check_transport(prefill, decode, "mooncake")
-            assert {"0.0.0.0", "::"} & set(listening_addresses(prefill))
+            assert {"0.0.0.0", "::"} & {each.ip for each in listening_addresses(prefill.process)}
         return
     try:
         importlib.import_module("mooncake.engine")

@@ -19,7 +19,7 @@ import psutil
 import pytest
 import yaml
 
-from servers import generate_body
+from servers import generate_body, listening_addresses
 from service_resources import service_resource
 from splitserve_operator.local.machine import Machine
 from tiny_adapters import is_greedy_by_peft, write_adapter
@@ -121,8 +121,7 @@ def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):
     assert "<title>Splitserve" in httpx.get(re.search(r"\S+/ui", running.text("out"))[0], timeout=240).text
     _, endpoint, _, header, _, body = shlex.split(running.text("out").rpartition("Try:")[2])
     assert httpx.post(endpoint, headers=[header.split(": ")], content=body, timeout=240).json()["model"] == name
-    listeners = [each for child in running.descendants() for each in child.net_connections() if each.status == "LISTEN"]
-    assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+    assert {each.ip for each in listening_addresses(*running.descendants())} == {"127.0.0.1"}
 
     before = running.ready_workers()
     (router,) = [child for child in running.descendants() if "router" in child.cmdline()]
@@ -151,8 +150,7 @@ def test_a_group_meets_on_loopback_and_is_replaced_whole(up, tiny_model):
     running = up(prefill=None, decode={"parallelism": {"data": 2}, "gpusPerPod": 1})
     running.wait_until_serving()
     assert sorted(running.ready_workers()) == [("decode", 0), ("decode", 1)]
-    listeners = [each for child in running.descendants() for each in child.net_connections() if each.status == "LISTEN"]
-    assert {each.laddr.ip for each in listeners} == {"127.0.0.1"}
+    assert {each.ip for each in listening_addresses(*running.descendants())} == {"127.0.0.1"}
 
     before = nodes()
     next(node for node in before if "--node-rank=1" in node.cmdline()).kill()

@@ -5,10 +5,9 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
-from servers import PATIENCE_S, Server, command_line, generate_body
+from servers import PATIENCE_S, Server, command_line, generate_body, listening_addresses
 from tiny_models import distinct_ids, reference_greedy
 
 SHARED_EXPERTS = ["--tp", 2, "--dp", 2, "--ep", 2, "--enable-dp-attention"]
@@ -75,10 +74,7 @@ def test_a_room_finds_its_engine_and_a_node_that_is_told_to_stop_drains_the_work
         2,
         2,
     )
-    listening = [
-        each for child in decode.children for each in child.net_connections() if each.status == psutil.CONN_LISTEN
-    ]
-    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    assert {each.ip for each in listening_addresses(*decode.children)} == {"127.0.0.1"}
 
     peer = {"bootstrap_host": "127.0.0.1", "bootstrap_port": first.workers()[0]["bootstrap_port"]}
     for room, pin, rank in ((10, {}, 0), (11, {}, 1), (12, {"disagg_prefill_dp_rank": 1}, 1)):

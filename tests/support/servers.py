@@ -31,6 +31,11 @@ def wait_until(condition, what):
     return value
 
 
+def listening_addresses(*processes):
+    connections = (each for process in processes for each in psutil.Process(process.pid).net_connections())
+    return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
+
+
 def command_line(command, *flags, prologue=""):
     program = f"{prologue}import sys; from splitserve.launch.{command} import main; sys.exit(main(sys.argv[1:]))"
     return [sys.executable, "-c", program, *map(str, flags)]
