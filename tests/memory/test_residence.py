@@ -1,5 +1,6 @@
 """Offloaded and released weights in this process: under CUDA graphs on a GPU, and with plain copies on the CPU."""
 
+import json
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ from fake_runner import fake_model
 from logit_rig import LogitRig, transformers_logits, worst_error
 from quantized_models import start
 from sleeping import BOTH
+from splitserve.bench.shapes import SHAPES
 from splitserve.errors import StartupError
 from splitserve.layers.quantized import held_bytes
 from splitserve.loading.checkpoint import Checkpoint
@@ -121,6 +123,17 @@ def test_a_resume_waits_until_there_is_room_for_a_step_too(checkpoints, device, 
     assert saver.released == {"kv_cache"}
     saver.resume(BOTH)
     assert worst_error(logits_of(rig), before) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["Llama", "Granite"], ids=["ours", "through transformers"])
+def test_offloading_changes_no_bit_of_the_logits_where_copies_take_longer_than_layers(architecture, tmp_path):
+    family = {"architectures": [f"{architecture}ForCausalLM"], "model_type": architecture.lower()}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-3.1-8b"] | family | {"num_hidden_layers": 6}))
+    rigs = [rig_for(tmp_path, "cuda", load_format="dummy", context_length=256, cpu_offload_gb=gb) for gb in (0, 1)]
+    plain, offloaded = (torch.cat([answer.logits for answer in rig.generate(PROMPTS, 16)]) for rig in rigs)
+    assert rigs[1].residence.offloaded_bytes > GIB
+    assert torch.equal(offloaded, plain)
 
 
 @pytest.mark.gpu

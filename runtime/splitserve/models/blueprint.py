@@ -13,7 +13,11 @@ from splitserve.layers.rotary import rotary_table
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A family is a function from this to a model. It runs on the meta device, and refuses what it cannot serve."""
+    """A family is a function from this to a model. It runs on the meta device, and refuses what it cannot serve.
+
+    Tables are computed on the host and then moved. A GPU's powers and cosines differ in their last bits, so a model
+    that is loaded there would not answer quite as one that is offloaded.
+    """
 
     config: PreTrainedConfig
     context_length: int
@@ -38,8 +42,9 @@ class Blueprint:
     def rotary_table(self, head_dim: int, layer_type: str | None = None) -> Tensor:
         """Shared by all layers that ask alike."""
         if (key := (head_dim, layer_type)) not in self._tables:
-            with self.device:
-                self._tables[key] = rotary_table(self.config, head_dim, self.context_length, layer_type)
+            with torch.device("cpu"):
+                table = rotary_table(self.config, head_dim, self.context_length, layer_type)
+            self._tables[key] = table.to(self.device)
         return self._tables[key]
 
     def still_table(self, head_dim: int) -> Tensor:

@@ -155,11 +155,13 @@ class ForeignDecoder(Decoder):
         self._attention_of = self._find_attention(blueprint)
         self.attention = nn.ModuleList(self._attention_of.values())
         for module in self.body.modules():
-            if next(module.buffers(recurse=False), None) is not None:  # such as the frequencies of RoPE
-                for name, buffer in module.named_buffers(recurse=False):
-                    module.register_buffer(name, torch.empty_like(buffer, device=blueprint.device), persistent=False)
-                with blueprint.device:
+            if buffers := dict(module.named_buffers(recurse=False)):  # such as the frequencies of RoPE
+                for name, buffer in buffers.items():
+                    module.register_buffer(name, torch.empty_like(buffer, device="cpu"), persistent=False)
+                with torch.device("cpu"):
                     whole._init_weights(module)
+                for name in buffers:
+                    setattr(module, name, module.get_buffer(name).to(blueprint.device))
         setattr(whole, whole.base_model_prefix, NoBody())
         self._head = whole.forward
         self._logits(torch.empty(1, self.shape.width, dtype=blueprint.dtype))  # so that it fails now, if at all

@@ -58,10 +58,9 @@ class QwenVl(VisionDecoder):
         for name, buffer in list(self.visual.named_buffers(remove_duplicate=False)):
             path, _, kind = name.rpartition(".")
             if kind.endswith("inv_freq"):
-                exponents = torch.arange(len(buffer), device=blueprint.device) / len(buffer)
-                setattr(
-                    self.visual.get_submodule(path), kind, rope.get("rope_theta", DEFAULT_TOWER_THETA) ** -exponents
-                )
+                exponents = torch.arange(len(buffer), device="cpu") / len(buffer)
+                frequencies = rope.get("rope_theta", DEFAULT_TOWER_THETA) ** -exponents
+                setattr(self.visual.get_submodule(path), kind, frequencies.to(blueprint.device))
 
 
 def qwen2_vl(blueprint: Blueprint) -> QwenVl:
