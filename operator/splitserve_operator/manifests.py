@@ -36,9 +36,8 @@ KUEUE_GROUP = "kueue.x-k8s.io"
 def dig(value: Any, *path: str, default: Any = None) -> Any:
     """The value at `path`, or `default` if any step of it is missing."""
     for key in path:
-        if not isinstance(value, dict) or value.get(key) is None:
+        if not isinstance(value, dict) or (value := value.get(key)) is None:
             return default
-        value = value[key]
     return value
 
 

@@ -1,5 +1,6 @@
 """A role's PodSet, and the revisions that freeze its pod template."""
 
+import functools
 from collections.abc import Mapping
 
 from splitserve.protocol.service import REVISION_LABEL
@@ -38,6 +39,7 @@ def intent_of(service: Service, role: WorkerRole) -> Manifest:
     } | {section: values for section, values in rare.items() if values}
 
 
+@functools.lru_cache(maxsize=8)  # a plan asks many times
 def revision_of(service: Service, role: WorkerRole) -> str:
     return digest([role, *intent_of(service, role).values()])
 

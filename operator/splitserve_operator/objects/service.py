@@ -11,7 +11,7 @@ from splitserve_operator.resource.spec import ServiceSpec, WorkerRole
 from splitserve_operator.settings import Accelerator, Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that what is derived from one can be cached
 class Service:
     """A valid InferenceService, with the administrator's defaults behind it."""
 
@@ -42,7 +42,7 @@ class Service:
 
     @cached_property
     def options(self) -> dict[WorkerRole, dict[str, Any]]:
-        """Those that the user set. Checking them is slow, and a plan reads them often."""
+        """Those that the user set."""
         return {role: role_options(self.spec, role) for role in self.spec.roles}
 
     def child(self, kind: str, name: str, role: str | None = None, **fields: Any) -> Manifest:

@@ -13,19 +13,22 @@ APPLIED_HASH_ANNOTATION = f"{GROUP}/applied-hash"
 
 
 def converge(desired: Manifest, existing: Manifest | None) -> list[Apply]:
+    desired_hash = digest(desired)
+    is_ours = dig(existing, "metadata", "annotations", APPLIED_HASH_ANNOTATION) == desired_hash
+    if is_ours and _is_within(desired, existing):
+        return []
     manifest = copy.deepcopy(desired)
-    manifest["metadata"].setdefault("annotations", {})[APPLIED_HASH_ANNOTATION] = digest(desired)
+    manifest["metadata"].setdefault("annotations", {})[APPLIED_HASH_ANNOTATION] = desired_hash
     if existing is None:
         return [Apply(manifest, "missing")]
-    if _is_within(manifest, existing):
-        return []
     manifest["metadata"]["uid"] = existing["metadata"]["uid"]
-    is_ours = dig(existing, "metadata", "annotations", APPLIED_HASH_ANNOTATION) == digest(desired)
     return [Apply(manifest, "drifted" if is_ours else "outdated")]
 
 
 def _is_within(wanted: Any, actual: Any) -> bool:
     """The API server adds defaults, drops zero values and rewrites quantities; none of that is a difference."""
+    if wanted == actual:
+        return True
     if isinstance(wanted, dict):
         return all(_is_within(value, dig(actual, key)) for key, value in wanted.items())
     if isinstance(wanted, list):
@@ -34,7 +37,7 @@ def _is_within(wanted: Any, actual: Any) -> bool:
         return all(any(_is_within(item, other) for other in actual or []) for item in wanted)
     if actual is None:
         return not wanted
-    return bool(wanted == actual) or _is_same_quantity(wanted, actual)
+    return _is_same_quantity(wanted, actual)
 
 
 def _is_same_quantity(left: Any, right: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 
 from kubernetes.utils import parse_quantity
 
@@ -44,7 +45,7 @@ class Worker:
     def name(self) -> str:
         return worker_name(self.pods[0])
 
-    @property
+    @cached_property
     def revision(self) -> str:
         return label_of(self.pods[0], REVISION_LABEL)
 
@@ -73,7 +74,7 @@ class Worker:
         """The kubelet restarts a container that crashed, but never a pod that it evicted or refused."""
         return any(map(has_ended, self.pods))
 
-    @property
+    @cached_property
     def is_ready(self) -> bool:
         return self.is_whole and not self.is_dead and all(has_condition(pod, "Ready") for pod in self.pods)
 

@@ -1,5 +1,7 @@
 """Checks a resource's `options` against the runtime's own option model."""
 
+import functools
+import json
 from dataclasses import fields
 from typing import Any
 
@@ -69,12 +71,13 @@ def role_options(spec: ServiceSpec, role: WorkerRole) -> dict[str, Any]:
     paths = {PATH_OPTIONS[part]: weights.uri for part, weights in spec.model.parts.items()}
     sizes = spec.shape_of(role).sizes
     try:
-        options = from_mapping(ServeOptions, given | paths | sizes)
+        values = {name: checked_value(ServeOptions, name, given[name]) for name in sorted(given)}
+        options = _serve_options(json.dumps(values | paths | sizes))
     except OptionError as error:
         section = role if spec.roles[role].options else "runtime"
         raise InvalidResource(("spec", section, "options"), str(error)) from None
     _check_room(spec.model.adapters or [], options.adapters)
-    return {name: checked_value(ServeOptions, name, given[name]) for name in sorted(given.keys() - _ABOUT_CLIENTS)}
+    return {name: value for name, value in values.items() if name not in _ABOUT_CLIENTS}
 
 
 def router_options(spec: ServiceSpec) -> dict[str, Any]:
@@ -84,6 +87,12 @@ def router_options(spec: ServiceSpec) -> dict[str, Any]:
     if spec.idle:
         own["worker_wait_timeout"] = seconds_of(spec.idle.wake_timeout)
     return own | {name: given[name] for name in sorted(given) if name in _ABOUT_CLIENTS | _ALSO_FOR_ROUTERS}
+
+
+@functools.lru_cache(maxsize=1024)
+def _serve_options(values_json: str) -> ServeOptions:
+    """Checking them together is slow, every plan does it, and they seldom change."""
+    return from_mapping(ServeOptions, json.loads(values_json))
 
 
 def _check_room(adapters: list[AdapterSpec], options: AdapterOptions) -> None:
