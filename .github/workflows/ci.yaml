@@ -34,7 +34,7 @@ jobs:
       - name: Install the programs that tests need
         run: |
           apt-get update -qq
-          apt-get install -y -qq --no-install-recommends libibverbs1 chromium prometheus
+          apt-get install -y -qq --no-install-recommends libibverbs1 chromium curl jq prometheus
           micromamba create -y -q -p "$PWD/.venv/tools" -c conda-forge \
             seaweedfs=4.18 valkey-server=9.1 kubernetes-helm=4.2 actionlint shellcheck
       - run: .venv/tools/bin/actionlint -shellcheck .venv/tools/bin/shellcheck .github/workflows/*
