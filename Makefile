@@ -12,9 +12,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up -f examples/chat.yaml --port $(PORT) --ask "What is the capital of France?"
 
-# Many tests wait on servers, so even two cores take three workers. Many start an interpreter, which needs its bytecode.
+# Many tests wait on servers, so even two cores take four workers. Many start an interpreter, which needs its bytecode.
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

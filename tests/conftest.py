@@ -11,6 +11,8 @@ import warm_start
 
 # Tests run several processes on few cores, where idle OpenMP threads spin and slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For the processes that this one starts: fewer page faults as models load, and a cheaper malloc for Triton's compiler.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4096")
 
 HAS_GPU = importlib.import_module("torch").cuda.is_available()  # only now, since torch reads that variable
 if not HAS_GPU:
@@ -68,6 +70,16 @@ def background():
     executor = ThreadPoolExecutor(16)
     yield executor.submit
     executor.shutdown(wait=False)
+
+
+def pytest_configure():
+    """Schedules the tests and all that they start as batch work, in which a thread that wakes preempts no other.
+
+    With more ranks than cores, gloo's thread would otherwise spin on the lock of a thread that it has just preempted.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_addoption(parser):

@@ -12,7 +12,7 @@ import pytest
 from fake_service import post
 from fleet import CuttingRelay, Slot, wait_for_state
 from servers import PATIENCE_S, Server, wait_until
-from tiny_models import distinct_ids, reference_greedy
+from tiny_models import distinct_ids, reference_choices
 
 SEED = 7
 STREAMS_PER_BLOW = 25
@@ -112,7 +112,7 @@ def test_no_stream_is_lost_or_altered_and_every_pool_ends_clean(tiny_model, stac
             assert answer.pop(name) == pytest.approx(undisturbed.pop(name), abs=1e-3)
         assert answer == undisturbed
         if body["sampling_params"]["temperature"] == 0:
-            assert answer["ids"] == reference_greedy(tiny_model, body["input_ids"], len(answer["ids"]))
+            assert answer["ids"] == reference_choices(tiny_model, body["input_ids"], answer["ids"])
     service.wait_until_whole()
     for slot in service.all_slots:
         slot.wait_until_clean()

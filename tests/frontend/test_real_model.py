@@ -5,12 +5,12 @@ With `-rP`, each test of logprobs prints its largest difference from transformer
 
 import functools
 
-import openai
 import pytest
 import torch
 import transformers
 
-from servers import PATIENCE_S, Server, generate_body
+from servers import Server, generate_body
+from stage import openai_client
 from tiny_models import reference_greedy, reference_model
 
 pytestmark = pytest.mark.hub
@@ -134,7 +134,7 @@ def test_seeds_give_different_names_and_each_repeats_in_any_company(router, back
 
 def test_the_sdk_streams_a_chat_that_ends_where_transformers_ends_it(router, real_model, tokenizer):
     flush(router)
-    with openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", timeout=PATIENCE_S) as client:
+    with openai_client(router) as client:
         extras = {"return_cached_tokens_details": True}
         chunks = list(
             client.chat.completions.create(

@@ -7,13 +7,13 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
-import openai
 import psutil
 import pytest
 
 from grammar_cases import JUDGED, PET, check_call, check_pet, nested_choices
 from processor_package import installed_for_children
-from servers import PATIENCE_S, Server, generate_body, wait_until
+from servers import Server, generate_body, wait_until
+from stage import openai_client
 from tiny_models import distinct_ids, reference_greedy, tiny_tokenizer
 
 DEADLINE_S = 8
@@ -98,7 +98,7 @@ def test_every_kind_of_grammar_holds_streamed_or_not(server, worker, grammar, ju
 
 
 def test_the_openai_client_gets_its_response_format(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S) as client:
+    with openai_client(server) as client:
         reply = client.chat.completions.create(
             model="any",
             messages=[{"role": "user", "content": "ba"}],
@@ -211,7 +211,7 @@ def test_a_package_s_processor_steers_each_prompt_of_a_batch_with_its_own_params
 def test_the_openai_client_names_a_processor(server, tiny_model):
     prompt, params = [*fresh_prompt(430), 400], {"thinking_budget": 2, "start_token_id": 400, "end_token_id": 1}
     extras = {"custom_logit_processor": "thinking_budget", "custom_params": params}
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S) as client:
+    with openai_client(server) as client:
         reply = client.completions.create(
             model="any", prompt=prompt, max_tokens=3, temperature=0, extra_body=extras | {"skip_special_tokens": False}
         )

@@ -11,7 +11,7 @@ import openai
 import pytest
 import torch
 
-from servers import END_WITH_STDIN, PATIENCE_S, Server, generate_body, wait_until
+from servers import END_WITH_STDIN, Server, generate_body, plain_client, wait_until
 from splitserve_operator.local.machine import claim_port
 from tiny_models import distinct_ids, reference_greedy, reference_model, tiny_tokenizer
 
@@ -28,7 +28,7 @@ def sglang_router(*flags):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
     with (
         subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, env=environment) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, trust_env=False) as client,
+        plain_client(f"http://127.0.0.1:{port}") as client,
     ):
 
         def is_ready():

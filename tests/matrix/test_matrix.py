@@ -127,9 +127,10 @@ class Trial:
         for each in (self.plain, self.worker, *others):
             each.wait_ready()
         self.front.wait_for_workers(len(others) + 1 + row.has("DP attention"))
+        self._ask_plain = functools.cache(lambda body: post(self.plain, "/generate", json.loads(body)))
 
     def check(self, reply, body):
-        assert_as_plain(reply, lambda more: post(self.plain, "/generate", body | more))
+        assert_as_plain(reply, lambda more: self._ask_plain(json.dumps(body | more)))
         assert ("output_token_logprobs" in reply["meta_info"]) == self.row.has("logprobs")
         return reply["meta_info"]
 
@@ -172,7 +173,8 @@ class Trial:
 
     def interrupt(self, start, disturb):
         body = self.row.body(8, start, is_guided=self.row.has("grammars"))
-        body["sampling_params"]["max_new_tokens"] = 100  # far more steps than pass before the disturbance
+        # Far more steps than pass before the disturbance, even if every draft is accepted.
+        body["sampling_params"]["max_new_tokens"] = 64 if self.row.has("speculation") else 32
         post(self.worker, "/slow_down", {"forward_sleep_time": 0.5})
         session = (
             {"id": post(self.worker, "/open_session", {"capacity_of_str_len": 0})} if self.row.has("sessions") else None

@@ -19,7 +19,7 @@ import psutil
 import pytest
 import yaml
 
-from servers import generate_body, listening_addresses
+from servers import generate_body, listening_addresses, plain_client
 from service_resources import service_resource
 from splitserve_operator.local.machine import Machine
 from tiny_adapters import is_greedy_by_peft, write_adapter
@@ -46,7 +46,8 @@ def is_alive(process):
 
 class Up:
     def __init__(self, folder, resource, flags, command):
-        self.folder = folder
+        self.folder, self.http = folder, plain_client()
+        self.http.timeout = 240  # a request may wait for a new worker
         (folder / "service.yaml").write_text(yaml.safe_dump(resource))
         with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
             argv = [*command, "up", "-f", "service.yaml", "--port", "0", *flags]
@@ -60,13 +61,13 @@ class Up:
             assert self.process.poll() is None, self.text("err")
             return re.search(r"Serving .* at (\S+)", self.text("out"))
 
-        self.url = wait_for(announcement)[1]
+        self.http.base_url = wait_for(announcement)[1]
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def ready_workers(self):
-        workers = httpx.get(f"{self.url}/workers", timeout=60).json()["workers"]
+        workers = self.http.get("/workers").json()["workers"]
         return {(each["role"], each["dp_rank"]): each["pid"] for each in workers if each["state"] == "ready"}
 
     def check_answer(self, model, start=0):
@@ -76,7 +77,7 @@ class Up:
             "input_ids": prompt_ids,
             "sampling_params": {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True},
         }
-        answer = httpx.post(f"{self.url}/generate", json=request, timeout=240).raise_for_status().json()
+        answer = self.http.post("/generate", json=request).raise_for_status().json()
         assert answer["output_ids"] == reference_greedy(model, prompt_ids, 8)
         return answer["meta_info"]["cached_tokens_details"]["peer"]
 
@@ -92,6 +93,7 @@ def up(tmp_path, tiny_model):
 
     yield start
     for each in started:
+        each.http.close()
         each.process.terminate()
         each.process.wait(timeout=60)
 
@@ -104,7 +106,7 @@ def test_it_serves_the_resources_adapters_and_draft(up, tiny_model, tmp_path):
     running = up(model=sources, prefill=None)
     running.wait_until_serving()
     request = generate_body(prompt_ids, max_new_tokens=8) | {"lora_path": "tone"}
-    answer = httpx.post(f"{running.url}/generate", json=request, timeout=240).raise_for_status().json()
+    answer = running.http.post("/generate", json=request).raise_for_status().json()
     assert is_greedy_by_peft(tiny_model, adapter, prompt_ids, answer["output_ids"])
     assert answer["meta_info"]["spec_verify_ct"] > 0
     assert running.check_answer(tiny_model) == 0
@@ -118,9 +120,9 @@ def test_it_serves_replaces_what_dies_and_stops_cleanly(up, tiny_model):
     assert "these apply only in a cluster: runtime.image" in running.text("err")
     assert "\n> Hi\n" in running.text("out")
     assert "(no answer" not in running.text("out")
-    assert "<title>Splitserve" in httpx.get(re.search(r"\S+/ui", running.text("out"))[0], timeout=240).text
+    assert "<title>Splitserve" in running.http.get(re.search(r"\S+/ui", running.text("out"))[0]).text
     _, endpoint, _, header, _, body = shlex.split(running.text("out").rpartition("Try:")[2])
-    assert httpx.post(endpoint, headers=[header.split(": ")], content=body, timeout=240).json()["model"] == name
+    assert running.http.post(endpoint, headers=[header.split(": ")], content=body).json()["model"] == name
     assert {each.ip for each in listening_addresses(*running.descendants())} == {"127.0.0.1"}
 
     before = running.ready_workers()

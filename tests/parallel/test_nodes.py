@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from servers import PATIENCE_S, Server, command_line, generate_body, listening_addresses
-from tiny_models import distinct_ids, reference_greedy
+from tiny_models import distinct_ids, reference_choices, reference_greedy
 
 SHARED_EXPERTS = ["--tp", 2, "--dp", 2, "--ep", 2, "--enable-dp-attention"]
 
@@ -55,7 +55,8 @@ def test_a_decode_worker_on_two_nodes_serves_behind_a_prefill_of_another_shape(s
             first_ids = event["output_ids"]
             (rank,) = (child for child in second.children if "splitserve.engine.main" in child.cmdline())
             rank.kill()
-    assert event["output_ids"] == reference_greedy(folder, prompt, 200)
+    assert event["output_ids"] == reference_choices(folder, prompt, event["output_ids"])
+    assert len(event["output_ids"]) == 200
     for node in (first, second):
         assert node.wait_exit() == 1
         assert node.log.endswith("splitserve serve: rank 1 (DP 1, node 1) was killed by signal 9\n")

@@ -1,7 +1,8 @@
-"""Spares Triton's interpreter the work that has no bearing on what a kernel computes. That is half of its time."""
+"""Spares Triton's interpreter the work that has no bearing on what a kernel computes. That is most of its time."""
 
 import dataclasses
 
+from triton.language import core
 from triton.runtime import interpreter
 
 
@@ -9,6 +10,8 @@ def trim(patch):
     _skip_unused_overflow_tests(patch)
     _patch_the_language_once_a_launch(patch)
     _remember_numpy_types(patch)
+    _remember_block_types(patch)
+    _remember_tensor_shapes(patch)
 
 
 def _skip_unused_overflow_tests(patch):
@@ -45,3 +48,30 @@ def _remember_numpy_types(patch):
         return known[name]
 
     patch.setattr(interpreter, "_get_np_dtype", remembered)
+
+
+def _remember_block_types(patch):
+    """It checks and names a shape again for each result that has it."""
+    build, known = core.block_type.__init__, {}
+
+    def remembered(self, element_ty, shape):
+        sizes = shape.values if isinstance(shape, core.tuple) else shape
+        if (key := (element_ty.name, *map(int, sizes))) not in known:
+            build(self, element_ty, shape)
+            known[key] = vars(self)
+        vars(self).update(known[key])
+
+    patch.setattr(core.block_type, "__init__", remembered)
+
+
+def _remember_tensor_shapes(patch):
+    """It wraps each of a result's sizes anew."""
+    build, known = core.tensor.__init__, {}
+
+    def remembered(self, handle, type):
+        if type.name not in known:
+            build(self, None, type)
+            known[type.name] = vars(self).copy()
+        vars(self).update(known[type.name], handle=handle)
+
+    patch.setattr(core.tensor, "__init__", remembered)

@@ -18,7 +18,8 @@ MODEL_BYTES = len(SHARDS) * SHARD_BYTES
 
 # A worker's fetch, without the seconds that torch takes. It prints the digests of the files that it would load.
 FETCH = """
-import hashlib, json, logging, sys
+import gc, hashlib, json, logging, sys
+gc.disable()
 from splitserve.errors import StartupError
 from splitserve.loading.gguf.source import open_model
 logging.basicConfig(stream=sys.stdout)

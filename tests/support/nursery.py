@@ -22,8 +22,17 @@ import warm_start
 
 MAX_ORDER_BYTES = 2**18
 MAX_DESCRIPTORS = 64
+# Libraries import these with the first route, connection or tokenizer.
+LATE_IN_FRONTENDS = (
+    "anyio._backends._asyncio",
+    "httpcore",
+    "pydantic.v1",
+    "transformers.models.llama.configuration_llama",
+    "uvicorn.protocols.http.httptools_impl",
+)
 # Vision towers and T5 bring in most of transformers, and an outline of a model brings in sympy.
 SLOW_FOR_SOME_ENGINES = (
+    "splitserve.guidance.llguidance_backend",
     "transformers.models.llama.configuration_llama",
     "transformers.models.t5.modeling_t5",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
@@ -35,8 +44,9 @@ def import_frontend():
     importlib.import_module("splitserve.launch.command").hide_torch()
     for name in ("serve", "router", "http_server", "sites"):
         importlib.import_module(f"splitserve.launch.{name}")
-    importlib.import_module("pydantic.v1")  # FastAPI does, with the first route
     importlib.import_module("splitserve.frontend.tokenizer").import_auto_tokenizer()
+    for name in LATE_IN_FRONTENDS:
+        importlib.import_module(name)
 
 
 def import_engine():

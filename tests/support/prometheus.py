@@ -9,7 +9,7 @@ import httpx
 import yaml
 
 from programs import find_program
-from servers import PATIENCE_S, wait_until
+from servers import plain_client, wait_until
 from splitserve_operator.local.machine import claim_port
 
 CHART = Path(__file__).parents[2] / "charts/splitserve-operator"
@@ -54,7 +54,7 @@ def prometheus(folder, targets):
     command = [find_program("prometheus"), "--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
     with (
         subprocess.Popen([*command, f"--web.listen-address={address}", "--log.level=warn"], cwd=folder) as process,
-        httpx.Client(base_url=f"http://{address}", timeout=PATIENCE_S, trust_env=False) as http,
+        plain_client(f"http://{address}") as http,
     ):
 
         def is_ready():

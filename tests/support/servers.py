@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import ssl
 import sys
 import tempfile
 import time
@@ -20,6 +21,12 @@ PATIENCE_S = 120  # for anything that must happen, on a slow and busy machine
 END_WITH_STDIN = """import os, threading
 threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
 """
+
+
+def plain_client(base_url=""):
+    """For plain HTTP. It trusts no certificate, since loading the usual ones takes longer than most tests."""
+    no_trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.Client(base_url=base_url, timeout=PATIENCE_S, trust_env=False, verify=no_trust)
 
 
 def wait_until(condition, what):
@@ -80,7 +87,7 @@ class Server:
 
     @property
     def http(self):
-        self._client = self._client or httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self._client = self._client or plain_client(self.url)
         return self._client
 
     @property

@@ -90,6 +90,16 @@ def reference_greedy(model_path, prompt_ids, num_tokens):
     return token_ids[0, len(prompt_ids) :].tolist()
 
 
+def reference_choices(model_path, prompt_ids, answer_ids):
+    """What transformers would choose at each place of the answer. That is the answer only if it is the greedy one.
+
+    It takes one pass, where `reference_greedy` takes one for each token.
+    """
+    with torch.inference_mode():
+        logits = reference_model(str(model_path))(torch.tensor([[*prompt_ids, *answer_ids[:-1]]])).logits
+    return logits[0, len(prompt_ids) - 1 :].argmax(1).tolist()
+
+
 def distinct_ids(length, start=0):
     """A prompt of ordinary tokens. Prompts with different `start`s share no prefix."""
     return [3 + (start + 37 * index + index * index // 7) % (VOCAB_SIZE - 3) for index in range(length)]
