@@ -67,7 +67,7 @@ class Up:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def ready_workers(self):
-        workers = self.http.get("/workers").json()["workers"]
+        workers = self.http.get("/workers", timeout=60).json()["workers"]
         return {(each["role"], each["dp_rank"]): each["pid"] for each in workers if each["state"] == "ready"}
 
     def check_answer(self, model, start=0):

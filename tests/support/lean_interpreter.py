@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter the work that has no bearing on what a kernel computes. That is most of its time."""
+"""Spares Triton's interpreter the work that has no bearing on what a kernel computes. That is half of its time."""
 
 import dataclasses
 
